@@ -1,0 +1,1 @@
+"""Rewritten graphs on disk."""

@@ -1,0 +1,1 @@
+"""Engines turn a rewritten graph into something that can be called."""

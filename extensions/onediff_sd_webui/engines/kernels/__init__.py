@@ -1,0 +1,1 @@
+"""Ops that passes put into graphs, written in plain torch so that they need no compiler."""

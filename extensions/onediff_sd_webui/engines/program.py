@@ -1,0 +1,148 @@
+"""Runs a graph node by node, freeing each value after its last use."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, fx
+
+from ..graph.nodes import op_of, placeholders, spec
+from ..graph.ops import Kind, Op
+
+_LARGEST_KEPT_CONSTANT = 1 << 16  # elements
+
+
+class _Step(NamedTuple):
+    node: fx.Node
+    function: Callable[..., Any]
+    flat: bool  # its nodes all stand directly among the positional arguments
+    last_use_of: list[fx.Node]
+
+
+class Routine:
+    """Computes `results` from `parameters` through the given calls."""
+
+    def __init__(self, parameters: Sequence[fx.Node], body: Sequence[fx.Node], results: Sequence[fx.Node]) -> None:
+        self.parameters = list(parameters)
+        self.results = list(results)
+        self._steps: list[_Step] = []
+        needed = set(results)
+        for node in reversed(body):
+            op = op_of(node)
+            assert op is not None
+            sources = node.all_input_nodes
+            nested = [value for value in node.args if not isinstance(value, fx.Node)]
+            flat = not _holds_node((nested, node.kwargs))
+            self._steps.append(_Step(node, op.function, flat, [source for source in sources if source not in needed]))
+            needed.update(sources)
+        self._steps.reverse()
+
+    @functools.cached_property
+    def peak_bytes(self) -> int:
+        """The most memory that its values take at once, counting views as copies."""
+        own = {step.node for step in self._steps}
+        live = peak = 0
+        for step in self._steps:
+            live += _bytes(step.node)
+            peak = max(peak, live)
+            live -= sum(_bytes(source) for source in step.last_use_of if source in own)
+        return peak
+
+    def __call__(self, arguments: Sequence[Any]) -> list[Any]:
+        values = dict(zip(self.parameters, arguments, strict=True))
+        for node, function, flat, last_use_of in self._steps:
+            if flat:
+                values[node] = function(*[values[a] if type(a) is fx.Node else a for a in node.args], **node.kwargs)
+            else:
+                args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+                values[node] = function(*args, **kwargs)
+            for source in last_use_of:
+                del values[source]
+        return [values[node] for node in self.results]
+
+
+def _bytes(node: fx.Node) -> int:
+    return 0 if node.meta["spec"] is None else math.prod(spec(node).shape) * spec(node).dtype.itemsize
+
+
+def _holds_node(value: Any) -> bool:
+    found: list[fx.Node] = []
+    fx.node.map_arg(value, found.append)
+    return bool(found)
+
+
+class Program:
+    """A graph in three stages, shared by every region that recorded the same thing.
+
+    Constants are computed once. The prologue is what a GPU graph does on the CPU, such as moving a timestep over;
+    it runs on each call but outside any capture. The body is the rest.
+    """
+
+    def __init__(self, graph: fx.Graph) -> None:
+        sources = placeholders(graph)
+        inputs = [node for node in sources if node.meta["role"] == "input"]
+        weights = sources[len(inputs) :]
+        *calls, output = (node for node in graph.nodes if node.op != "placeholder")
+        results = list(output.args[0])
+
+        derived = [node for node in calls if node.target.kind is Kind.DERIVED]
+        # For each: the op, its weight's position, and the size of its result.
+        self.derived: list[tuple[Op, int, int]] = [(n.target, weights.index(n.args[0]), _bytes(n)) for n in derived]
+        calls = [node for node in calls if node.target.kind is not Kind.DERIVED]
+
+        constants = _closure(calls, set(), lambda node: node not in results and _is_small(node))
+        calls = [node for node in calls if node not in constants]
+
+        devices = {spec(node).device for node in graph.nodes if node.meta.get("spec")}
+        gpus = {device for device in devices if device.type == "cuda"}
+        on_cpu = {node for node in sources if spec(node).device.type == "cpu"}
+        prologue = _closure(calls, on_cpu | constants.keys(), _reads_only_the_cpu) if gpus else {}
+        body = [node for node in calls if node not in prologue]
+
+        kept = _read_outside(constants)
+        fresh = [node for node in inputs if any(user not in prologue for user in node.users)] + _read_outside(prologue)
+        self._make_constants = Routine([], list(constants), kept)
+        self._constants: list[Any] | None = None
+        self._prologue = Routine([*inputs, *(weights if prologue else []), *kept], list(prologue), fresh)
+        self._prologue_reads_weights = bool(prologue)
+        self.body = Routine([*fresh, *weights, *derived, *kept], body, results)
+
+        touched = [*fresh, *body, *(source for node in body for source in node.all_input_nodes)]
+        stays_on_gpu = all(node.meta["spec"] is None or spec(node).device in gpus for node in touched)
+        self.capture_device = next(iter(gpus)) if len(gpus) == 1 and stays_on_gpu else None
+
+    def constants(self) -> list[Any]:
+        if self._constants is None:
+            self._constants = self._make_constants([])
+        return self._constants
+
+    def fresh_values(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
+        """The body's first arguments: those that change from call to call."""
+        return self._prologue([*inputs, *(weights if self._prologue_reads_weights else []), *self.constants()])
+
+
+def _closure(calls: Sequence[fx.Node], known: set[fx.Node], admits: Callable[[fx.Node], bool]) -> dict[fx.Node, None]:
+    """The admitted calls that read only `known` nodes and each other, in order."""
+    found: dict[fx.Node, None] = {}
+    for node in calls:
+        if all(source in known or source in found for source in node.all_input_nodes) and admits(node):
+            found[node] = None
+    return found
+
+
+def _read_outside(stage: dict[fx.Node, None]) -> list[fx.Node]:
+    return [node for node in stage if any(user not in stage for user in node.users)]
+
+
+def _is_small(node: fx.Node) -> bool:
+    return node.meta["spec"] is not None and math.prod(spec(node).shape) <= _LARGEST_KEPT_CONSTANT
+
+
+def _reads_only_the_cpu(node: fx.Node) -> bool:
+    sources = [source for source in node.all_input_nodes if source.meta["spec"] is not None]
+    if not node.all_input_nodes:
+        return spec(node).device.type == "cpu"
+    return all(spec(source).device.type == "cpu" for source in sources)

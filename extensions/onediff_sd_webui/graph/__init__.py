@@ -1,0 +1,1 @@
+"""Weight-free graphs: the op table, the recorder and the file form."""

@@ -1,0 +1,46 @@
+"""The differences between torch 2.1 and later releases."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+if torch.torch_version.TorchVersion(torch.__version__) >= (2, 4):
+
+    def autocast_state() -> dict[str, torch.dtype]:
+        """The low precision of each device type on which autocast is on."""
+        kinds = ("cuda", "cpu", "mps", "xpu")
+        return {
+            kind: torch.get_autocast_dtype(kind)
+            for kind in kinds
+            if torch.amp.autocast_mode.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        }
+
+else:
+
+    def autocast_state() -> dict[str, torch.dtype]:
+        state = {}
+        if torch.is_autocast_enabled():
+            state["cuda"] = torch.get_autocast_gpu_dtype()
+        if torch.is_autocast_cpu_enabled():
+            state["cpu"] = torch.get_autocast_cpu_dtype()
+        return state
+
+
+@contextlib.contextmanager
+def plain_torch() -> Iterator[None]:
+    """No gradients and no autocast: a graph spells out its own casts."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        for device_type in autocast_state():
+            stack.enter_context(torch.autocast(device_type, enabled=False))
+        yield
+
+
+def another_tracer_is_active() -> bool:
+    """Tracers, counters and `with torch.device(...)` all need to see the model's real calls."""
+    return bool(
+        torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state()
+    )

@@ -1,0 +1,90 @@
+"""What a graph is made of.
+
+A graph is a `torch.fx.Graph`. Its placeholders are the call's inputs followed by the weights, each call node's
+target is an `Op`, and each node that yields a tensor carries a `Spec`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from .ops import OPS, Op
+
+
+class Ineligible(Exception):
+    """A call cannot be replayed from a graph. The message completes "runs eagerly because ..."."""
+
+
+class Spec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Spec:
+        return cls(tuple(tensor.shape), tensor.dtype, tensor.device)
+
+
+def spec(node: Any) -> Spec:
+    found: Spec = node.meta["spec"]
+    return found
+
+
+def op_of(value: Any) -> Op | None:
+    return value.target if isinstance(value, fx.Node) and isinstance(value.target, Op) else None
+
+
+def is_call(value: Any, *names: str) -> bool:
+    """Whether `value` is a call of one of these ops. `torch.add` and `Tensor.add` both answer to "add"."""
+    op = op_of(value)
+    return op is not None and op.__name__ in names
+
+
+def is_weight(value: Any) -> bool:
+    return isinstance(value, fx.Node) and value.meta.get("role") == "weight"
+
+
+def calls(graph: fx.Graph, *names: str) -> Iterator[Any]:
+    """The calls of these ops, from a copy of the node list so that a pass can edit the graph meanwhile."""
+    return (node for node in list(graph.nodes) if is_call(node, *names))
+
+
+def placeholders(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graph.nodes if node.op == "placeholder"]
+
+
+def add_placeholder(graph: fx.Graph, role: str, result: Spec) -> fx.Node:
+    node = graph.placeholder(f"{role}{len(graph.nodes)}")
+    node.meta.update(role=role, spec=result)
+    return node
+
+
+def add_call(graph: fx.Graph, op: Op | str, result: Spec | None, /, *args: Any, **kwargs: Any) -> fx.Node:
+    target = OPS[op] if isinstance(op, str) else op
+    node = graph.create_node("call_function", target, args, kwargs, name=f"n{len(graph.nodes)}")
+    node.meta["spec"] = result
+    return node
+
+
+def replace(node: fx.Node, op: Op | str, /, *args: Any) -> fx.Node:
+    """Put a call that yields the same value in the place of `node`."""
+    with node.graph.inserting_before(node):
+        replacement = add_call(node.graph, op, spec(node), *args)
+    bypass(node, replacement)
+    return replacement
+
+
+def bypass(node: fx.Node, replacement: fx.Node) -> None:
+    node.replace_all_uses_with(replacement)
+    node.graph.erase_node(node)
+
+
+def drop_unused(graph: fx.Graph) -> None:
+    """Every op is pure, so a call that nothing reads can go."""
+    for node in reversed(list(graph.nodes)):
+        if node.op == "call_function" and not node.users:
+            graph.erase_node(node)

@@ -1,0 +1,130 @@
+"""The table of ops that a graph may call. Each is pure, and its result's shape never depends on a tensor's value."""
+
+from __future__ import annotations
+
+import enum
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+class Kind(enum.Enum):
+    POINTWISE = enum.auto()  # any argument may be a tensor, and mixed dtypes promote
+    PRODUCT = enum.auto()  # autocast runs it in the low precision
+    COMPUTE = enum.auto()  # takes several tensors; autocast may run it in fp32
+    UNARY = enum.auto()  # only the first argument may be a tensor; autocast may run it in fp32
+    LAYOUT = enum.auto()  # only the first argument may be a tensor; autocast leaves it alone
+    INDEX = enum.auto()  # takes integer tensors as positions
+    FACTORY = enum.auto()  # takes no tensor
+    DERIVED = enum.auto()  # transforms one weight; the runtime may keep the result between calls
+
+
+class Op:
+    def __init__(self, name: str, function: Callable[..., Any], kind: Kind) -> None:
+        self.name = name
+        self.function = function
+        self.kind = kind
+        self.__name__ = name.rpartition(".")[2].strip("_")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+OPS: dict[str, Op] = {}
+OP_OF_FUNCTION: dict[Callable[..., Any], Op] = {}
+
+
+def define(kind: Kind) -> Callable[[Callable[..., Any]], Op]:
+    """Add one of this package's own functions to the table, under its name."""
+
+    def add(function: Callable[..., Any]) -> Op:
+        OPS[function.__name__] = op = Op(function.__name__, function, kind)
+        return op
+
+    return add
+
+
+_TORCH_OPS = {
+    Kind.POINTWISE: """add sub mul div true_divide floor_divide remainder neg abs sign floor ceil round sqrt square
+        sin cos tanh sigmoid erf relu relu6 leaky_relu elu mish hardswish clamp clip clamp_min clamp_max minimum
+        maximum lerp addcmul where masked_fill nan_to_num isnan isinf isfinite eq ne lt le gt ge logical_not
+        logical_and logical_or __eq__ __and__ __or__ __invert__ __rsub__ __rdiv__ __floordiv__ __rfloordiv__""",
+    Kind.PRODUCT: """matmul __matmul__ mm bmm addmm baddbmm einsum conv1d conv3d conv_transpose1d conv_transpose2d
+        conv_transpose3d""",
+    Kind.COMPUTE: "cat concat stack outer pow __pow__ __rpow__ batch_norm rms_norm",
+    Kind.UNARY: """exp log log1p rsqrt reciprocal softplus softmax log_softmax sum mean var std amax amin cumsum
+        normalize interpolate pad avg_pool1d avg_pool2d avg_pool3d max_pool2d adaptive_avg_pool2d""",
+    Kind.LAYOUT: """chunk split unbind narrow select expand broadcast_to repeat tile repeat_interleave flip roll tril
+        triu pixel_shuffle pixel_unshuffle zeros_like ones_like full_like new_zeros new_ones new_full""",
+    Kind.INDEX: "__getitem__ index_select gather embedding",
+    Kind.FACTORY: "tensor scalar_tensor arange linspace zeros ones full eye",
+}
+
+
+def _add_torch_ops() -> None:
+    # Names such as `repeat_interleave` are safe only because `Kind` limits where a tensor may stand.
+    for kind, names in _TORCH_OPS.items():
+        for name in names.split():
+            for prefix, owner in (("torch", torch), ("Tensor", Tensor), ("F", functional)):
+                function = getattr(owner, name, None)
+                if function is None or (name.startswith("__") and owner is not Tensor):
+                    continue
+                OPS[f"{prefix}.{name}"] = op = Op(f"{prefix}.{name}", function, kind)
+                OP_OF_FUNCTION.setdefault(function, op)
+    # On torch 2.1, simple indexing reaches the recorder only as these.
+    for function in (torch.ops.aten.select.int, torch.ops.aten.slice.Tensor, torch.ops.aten.expand.default):
+        name = str(function).rpartition(".")[0]
+        OPS[name] = OP_OF_FUNCTION[function] = Op(name, function, Kind.LAYOUT)
+
+
+_add_torch_ops()
+
+# The ops below have one fixed, positional signature each, so that passes need not know torch's many spellings.
+
+for _name, _function, _kind in (
+    ("item", operator.getitem, Kind.LAYOUT),
+    ("reshape", torch.reshape, Kind.LAYOUT),
+    ("permute", torch.permute, Kind.LAYOUT),
+    ("linear", functional.linear, Kind.PRODUCT),
+    ("conv2d", torch.conv2d, Kind.PRODUCT),
+    ("group_norm", functional.group_norm, Kind.COMPUTE),
+    ("layer_norm", functional.layer_norm, Kind.COMPUTE),
+    ("silu", functional.silu, Kind.POINTWISE),
+):
+    OPS[_name] = Op(_name, _function, _kind)
+
+
+@define(Kind.POINTWISE)
+def gelu(x: Tensor, approximate: str) -> Tensor:
+    return functional.gelu(x, approximate=approximate)
+
+
+@define(Kind.PRODUCT)
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None) -> Tensor:
+    return functional.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale)
+
+
+@define(Kind.LAYOUT)
+def cast(x: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return x.to(device, dtype)
+
+
+@define(Kind.INDEX)
+def with_item(x: Tensor, index: Any, value: Any) -> Tensor:
+    """`x[index] = value`, on a copy."""
+    copy = x.clone(memory_format=torch.contiguous_format)
+    copy[index] = value
+    return copy
+
+
+@define(Kind.LAYOUT)
+def result(x: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """A copy laid out as eager's result was. The caller may view it or write to it without touching the graph."""
+    return torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device).copy_(x)

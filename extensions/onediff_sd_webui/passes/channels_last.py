@@ -1,0 +1,25 @@
+"""Keeps fp32 images on a CPU channels-last from end to end, so that no convolution or transformer reorders them.
+
+Shapes stay NCHW. Pointwise ops, joins and resizes keep their input's layout, so only two kinds of node change.
+"""
+
+from __future__ import annotations
+
+from torch import fx
+
+from ..engines.kernels.channels_last import channels_last_group_norm, to_channels_last
+from ..graph.nodes import add_call, calls, is_call, replace, spec
+from .patterns import is_cpu_fp32
+
+
+def use_channels_last(graph: fx.Graph) -> None:
+    for node in calls(graph, "conv2d", "group_norm"):
+        if not is_cpu_fp32(node) or len(spec(node).shape) != 4:
+            continue
+        x = node.args[0]
+        with graph.inserting_before(node):
+            node.update_arg(0, add_call(graph, to_channels_last, spec(x), x))
+        if is_call(node, "group_norm"):
+            users = list(node.users)
+            then_silu = len(users) == 1 and is_call(users[0], "silu")
+            replace(users[0] if then_silu else node, channels_last_group_norm, *node.args, then_silu)

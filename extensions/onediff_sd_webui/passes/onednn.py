@@ -1,0 +1,28 @@
+"""Sends fp32 linear layers on a CPU to oneDNN, along with the convolutions that are better as one product."""
+
+from __future__ import annotations
+
+import math
+
+from torch import fx
+
+from ..engines.kernels.products import onednn_linear, onednn_patch_conv
+from ..graph.nodes import calls, replace, spec
+from .patterns import is_plain_conv, is_plain_linear
+
+MIN_MULTIPLICATIONS = 1 << 21  # below this, oneDNN's cost per call outweighs its speed
+
+
+def use_onednn(graph: fx.Graph) -> None:
+    for node in calls(graph, "linear"):
+        if is_plain_linear(node):
+            _, depth = spec(node.args[1]).shape
+            if math.prod(spec(node).shape) * depth >= MIN_MULTIPLICATIONS:
+                replace(node, onednn_linear, *node.args)
+    for node in calls(graph, "conv2d"):
+        if is_plain_conv(node):
+            x, weight, bias, stride, padding, _, _ = node.args
+            batch, outputs, height, width = spec(node).shape
+            # A direct convolution copies the weight on each call, and this one copies the patches: pick the smaller.
+            if spec(weight).shape[2:] == (1, 1) or batch * height * width <= outputs:
+                replace(node, onednn_patch_conv, x, weight, bias, stride[0], padding[0])

@@ -1,0 +1,45 @@
+"""A stand-in for a module's `forward`, set on the instance so that classes, paths and state-dict keys stay."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+
+class StandIn:
+    """Passes calls through to `function`, or else to whatever `forward` the module's class has at that moment."""
+
+    def __init__(self, module: nn.Module | None, function: Callable[..., Any] | None) -> None:
+        self.module = module
+        self.function = function
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Under this name, `inspect.signature` finds it too."""
+        if self.function is not None:
+            return self.function
+        forward: Callable[..., Any] = type(self.module).forward.__get__(self.module)  # type: ignore[union-attr]
+        return forward
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copied or pickled module gets its own plain forward, and nothing that points at the original."""
+        if self.function is None:
+            return getattr, (self.module, "forward")
+        return getattr, (self.function, "__call__")
+
+
+def without_stand_ins(forward: Any) -> Any:
+    while isinstance(forward, StandIn):
+        forward = forward.__wrapped__
+    return forward
+
+
+def is_own_forward(module: nn.Module, forward: Any) -> bool:
+    """Whether calling `forward` is the same as calling the class's forward on the module."""
+    forward = without_stand_ins(forward)
+    return getattr(forward, "__self__", None) is module and getattr(forward, "__func__", None) is type(module).forward

@@ -1,0 +1,134 @@
+"""Tells whether a region's recordings still describe its code and state, and whether it may be recorded at all."""
+
+from __future__ import annotations
+
+import builtins
+import dis
+import functools
+import types
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..graph.nodes import Ineligible
+from .forwards import is_own_forward, without_stand_ins
+from .host import Host, Trust, package_of
+from .snapshot import HOOK_TABLES, Attributes, Snapshot
+
+
+class Patched(Ineligible):
+    def __init__(self, cause: str, path: str) -> None:
+        super().__init__(cause)
+        self.path = path
+
+
+class Guards:
+    def __init__(self, host: Host, module: nn.Module | None, function: Any) -> None:
+        self._host = host
+        self._module = module
+        self._function = function
+        self._code_seen: dict[int, tuple[types.CodeType, dict[str, Any], Trust]] = {}
+        self._take_snapshot()
+
+    def check(self) -> tuple[list[Tensor], bool]:
+        """The reachable tensors as they are now, and whether anything but their values has changed."""
+        self._update_weights()
+        tensors = self.snapshot.tensors_if_untouched()
+        if tensors is not None:
+            return tensors, False
+        changed = self.changed()
+        self._update_weights()  # layers may have been added
+        return self.snapshot.tensors(), changed
+
+    def changed(self) -> bool:
+        if self.snapshot.tensors_if_untouched() is not None:
+            return False
+        # The old snapshot keeps its objects alive until the comparison is over, so their ids cannot be reused.
+        before = self.snapshot
+        self._take_snapshot()
+        return self.snapshot.fingerprint != before.fingerprint
+
+    def trust(self, code: types.CodeType, namespace: dict[str, Any]) -> Trust:
+        return self._host.trust(code, namespace, self.snapshot.packages)
+
+    def watch_globals(self, code: types.CodeType, namespace: dict[str, Any], trust: Trust) -> None:
+        if id(code) not in self._code_seen:
+            self._code_seen[id(code)] = (code, namespace, trust)
+            self._add_globals(code, namespace, trust)
+
+    def refuse_patches(self) -> None:
+        """Hooks and replaced forwards have to run on every call, whatever they do."""
+        if self.snapshot.unwatchable:
+            raise Ineligible(self.snapshot.unwatchable)
+        for path, module in self.snapshot.modules:
+            if module is not self._module:
+                for table in HOOK_TABLES:
+                    for hook in vars(module)[table].values():
+                        raise Patched(f"of a hook ({describe_callable(self._host, hook)})", path)
+                forward = vars(module).get("forward")
+                harmless = forward is None or is_own_forward(module, forward)
+                if not harmless and not self._host.wraps_without_effect(module, forward):
+                    raise Patched(f"a forward was replaced ({describe_callable(self._host, forward)})", path)
+            method = type(module).forward
+            if isinstance(method, types.FunctionType) and self.trust(method.__code__, method.__globals__) is Trust.FOREIGN:
+                raise Patched(f"other code runs in it ({describe_callable(self._host, method)})", path)
+
+    def _take_snapshot(self) -> None:
+        self.snapshot = snapshot = Snapshot(self._host)
+        self._globals_seen: set[tuple[int, str]] = set()
+        if self._module is not None:
+            snapshot.add_root(self._module)
+        if self._function is not None:
+            snapshot.add((self._function,), 0, "")
+            snapshot.packages.add(package_of(getattr(_innermost(self._function), "__module__", None)))
+        for code, namespace, trust in self._code_seen.values():
+            self._add_globals(code, namespace, trust)
+        self._update_weights = self._host.weight_updater([module for _, module in snapshot.modules])
+
+    def _add_globals(self, code: types.CodeType, namespace: dict[str, Any], trust: Trust) -> None:
+        for chain in _global_chains(code):
+            scope = namespace
+            for name in chain:
+                if name not in scope and (scope is not namespace or hasattr(builtins, name)):
+                    break
+                value = scope.get(name)
+                is_module = isinstance(value, types.ModuleType)
+                if (id(scope), name) not in self._globals_seen and (trust is Trust.MODEL or is_module or callable(value)):
+                    self._globals_seen.add((id(scope), name))
+                    container = scope if name in scope else Attributes(scope)
+                    self.snapshot.add(container, name, name, contents=trust is Trust.MODEL)
+                if not is_module:
+                    break
+                if value.__name__ == "numpy.random":  # type: ignore[union-attr]
+                    self.snapshot.unwatchable = "it draws random numbers (numpy.random)"
+                scope = vars(value)
+
+
+@functools.lru_cache(maxsize=4096)
+def _global_chains(code: types.CodeType) -> tuple[tuple[str, ...], ...]:
+    """The globals that the code names, each with the attributes read from it: ("torch", "nn", "functional")."""
+    chains: list[tuple[str, ...]] = []
+    in_chain = False
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_GLOBAL", "STORE_GLOBAL"):
+            chains.append((instruction.argval,))
+            in_chain = True
+        elif in_chain and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
+            chains[-1] += (instruction.argval,)
+        elif instruction.opname != "EXTENDED_ARG":
+            in_chain = False
+    return tuple(dict.fromkeys(chains))
+
+
+def _innermost(function: Any) -> Any:
+    function = without_stand_ins(function)
+    while isinstance(function, (functools.partial, types.MethodType)):
+        function = function.func if isinstance(function, functools.partial) else function.__func__
+    return function
+
+
+def describe_callable(host: Host, function: Any) -> str:
+    function = _innermost(function)
+    if isinstance(function, types.FunctionType):
+        return host.describe(function.__code__, function.__globals__)
+    return f"a {type(function).__name__}"

@@ -1,0 +1,72 @@
+"""`compile` and `restore`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, cast
+
+from torch import nn
+
+from ..cache.store import cache_folder
+from .forwards import is_own_forward
+from .host import Host
+from .model import CompiledModel
+from .options import Options, check_backend, parse_options
+from .programs import programs_in
+from .region import Region
+from .shared import Shared
+
+Target = TypeVar("Target", bound=Callable[..., Any])
+_ATTRIBUTE = "_onediff"
+
+
+class _Attachment:
+    """Lives on the module, so that it dies with it. A copy of the module is not compiled."""
+
+    def __init__(self, model: CompiledModel) -> None:
+        self.model = model
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()
+
+
+class _Library(Host):
+    ignored_attributes = frozenset({_ATTRIBUTE})
+
+
+def compile(target: Target, *, backend: str = "auto", options: Options | Mapping[str, Any] | None = None) -> Target:
+    """Answer calls from a graph wherever that gives eager's result.
+
+    A module is changed in place and returned. For a function or a bound method, a new callable is returned.
+    Compiling something again starts afresh, with the new options.
+    """
+    check_backend(backend)
+    shared = Shared(_Library(), programs_in(cache_folder(parse_options(options).cache_dir)))
+    if not callable(target) or isinstance(target, type):
+        raise TypeError(f"compile takes a torch.nn.Module, a method or a function, not {target!r}")
+    if isinstance(target, nn.Module):
+        restore(target)
+        model = CompiledModel(target, shared)
+        model.attach()
+        vars(target)[_ATTRIBUTE] = _Attachment(model)
+        return target
+    function = target.__wrapped__ if isinstance(target, Region) else target
+    owner = getattr(function, "__self__", None)
+    name = getattr(function, "__qualname__", type(function).__name__)
+    if not isinstance(owner, nn.Module):
+        return cast(Target, Region(name, None, function, shared))
+    shared.derived.fit_to(list(owner.parameters()))
+    return cast(Target, Region(name, owner if is_own_forward(owner, function) else None, function, shared))
+
+
+def restore(target: Target) -> Target:
+    """Undo `compile` and free what it held. Returns the module, or the function that was compiled."""
+    if isinstance(target, Region):
+        target.active = False
+        target.forget()
+        target.shared.derived.release()
+        return cast(Target, target.__wrapped__)
+    attachment = vars(target).pop(_ATTRIBUTE, None) if isinstance(target, nn.Module) else None
+    if attachment:
+        attachment.model.release()
+    return target

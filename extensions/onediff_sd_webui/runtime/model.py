@@ -1,0 +1,88 @@
+"""A model as nested regions: the whole of it, and its blocks for when the whole is patched or bypassed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torch import nn
+
+from ..graph.nodes import Ineligible
+from .forwards import is_own_forward
+from .guards import describe_callable
+from .region import Region
+from .shared import Shared
+
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+
+
+class CompiledModel:
+    """Its regions keep their recordings while detached, so attaching again costs nothing."""
+
+    def __init__(self, module: nn.Module, shared: Shared) -> None:
+        self.module = module
+        self.shared = shared
+        self._regions: dict[nn.Module, Region] = {}
+
+    def attach(self) -> None:
+        self.shared.derived.fit_to(list(self.module.parameters()))
+        name = type(self.module).__name__
+        parts = {self.module: name, **{block: f"{name}.{path}" for path, block in _blocks(self.module, "")}}
+        for gone in self._regions.keys() - parts.keys():
+            _detach(self._regions.pop(gone))
+        for module, part_name in parts.items():
+            if module not in self._regions:
+                self._regions[module] = Region(part_name, module, None, self.shared)
+            self._attach(module, self._regions[module])
+
+    def detach(self) -> None:
+        for region in self._regions.values():
+            _detach(region)
+
+    def release(self) -> None:
+        """Detach, and free the recordings too, even of regions that other code still holds."""
+        self.detach()
+        for region in self._regions.values():
+            region.forget()
+        self.shared.derived.release()
+
+    def _attach(self, module: nn.Module, region: Region) -> None:
+        region.active = True
+        current = vars(module).get("forward")
+        if current is region:
+            return
+        if current is not None and not is_own_forward(module, current):
+            # Left alone: it could only run eagerly, and wrappers that wrap each other end in endless recursion.
+            reason = Ineligible(f"a forward was replaced ({describe_callable(self.shared.host, current)})")
+            self.shared.tell_eager(region.name, reason)
+            return
+        # Other code may have put back a bound method, or a region that it found there and that is no longer in use.
+        region.function = current.function if isinstance(current, Region) else current
+        vars(module)["forward"] = region
+
+
+def _detach(region: Region) -> None:
+    """If other code has wrapped the region since, that wrapper stays, and the region passes its calls through."""
+    region.active = False
+    attributes = vars(region.module)
+    if attributes.get("forward") is region:
+        if region.function is None:
+            del attributes["forward"]
+        else:
+            attributes["forward"] = region.function
+
+
+def _blocks(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    """The outermost modules that own a norm layer: in every UNet, the ResBlocks and the transformers."""
+    for name, child in module.named_children():
+        if not isinstance(child, _CONTAINERS) and _owns_a_norm(child):
+            yield prefix + name, child
+        else:
+            yield from _blocks(child, f"{prefix}{name}.")
+
+
+def _owns_a_norm(module: nn.Module) -> bool:
+    for child in module.children():
+        layers = list(child) if isinstance(child, nn.Sequential) else [child]
+        if any("Norm" in type(layer).__name__ for layer in layers):
+            return True
+    return False

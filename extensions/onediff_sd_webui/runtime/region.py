@@ -1,0 +1,233 @@
+"""A piece of the model that a graph answers for, whenever its guards hold."""
+
+from __future__ import annotations
+
+import collections
+import operator
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as module_globals
+
+from ..engines.cuda_graphs import release_captures
+from ..engines.program import Program
+from ..graph.compat import another_tracer_is_active, autocast_state
+from ..graph.nodes import Ineligible
+from ..graph.record import Recorder
+from .forwards import StandIn, is_own_forward
+from .guards import Guards
+from .observer import Observer
+from .reporting import count
+from .shared import Shared
+from .structure import Outline, flatten
+from .variant import Variant
+from .verify import can_verify, tolerance_for, verify
+
+MAX_VARIANTS = 64
+MAX_SCALAR_VARIANTS = 8  # for calls that differ only in plain arguments
+MAX_FRUITLESS_RECORDINGS = 8  # in a row, before a region rests
+_CHANGING_STATE = "its attributes keep changing from call to call"
+
+_thread = threading.local()
+
+
+class _Signature(NamedTuple):
+    circumstances: Hashable
+    arguments: Outline
+
+
+class _Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs: list[Tensor]
+    reachable: list[Tensor]
+    signature: _Signature
+
+
+class _Unsettled(Ineligible):
+    """A refusal that the next call may well not repeat."""
+
+
+class Region(StandIn):
+    def __init__(self, name: str, module: nn.Module | None, function: Callable[..., Any] | None, shared: Shared) -> None:
+        super().__init__(module, function)
+        self.name = name
+        self.active = True
+        self.shared = shared
+        self._guards: Guards | None = None
+        self._variants: collections.OrderedDict[_Signature, Variant | Ineligible] = collections.OrderedDict()
+        self._fruitless = 0
+        self._rest = (0, Ineligible())
+        self._lock = threading.RLock()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.active or getattr(_thread, "recording", False):
+            return self.__wrapped__(*args, **kwargs)
+        with self._lock:
+            try:
+                call, found = self.look_up(args, kwargs)
+            except Ineligible as refusal:
+                found = refusal.with_traceback(None)
+            if found is None:
+                return self._record(call)
+            if isinstance(found, Variant):
+                try:
+                    result = found(call.inputs, call.reachable)
+                except Exception as error:  # graphs are pure, so eager can still answer, or raise an error of its own
+                    found = _failure(error)
+                else:
+                    count("graph_calls")
+                    return result
+        if isinstance(found, _OutOfMemory):
+            self._free_memory()
+        self._note_eager(found)
+        return self.__wrapped__(*args, **kwargs)
+
+    def look_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Call, Variant | Ineligible | None]:
+        """Run the guards. None means that this kind of call has yet to be recorded."""
+        calls_left, reason = self._rest
+        if calls_left:
+            self._rest = (calls_left - 1, reason)
+            raise reason
+        if another_tracer_is_active():
+            raise Ineligible("a tracer or another torch mode is active")
+        if module_globals._global_forward_hooks or module_globals._global_forward_pre_hooks:
+            raise Ineligible("a hook is registered for all modules")
+        inputs, outline = flatten((args, kwargs))
+        circumstances = (
+            self.shared.host.token(),
+            tuple((x.shape, x.stride(), x.dtype, x.device) for x in inputs),
+            tuple(autocast_state().items()),
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            torch.get_default_dtype(),
+        )
+        signature = _Signature(circumstances, outline)
+        reachable, changed = self._current_guards().check()
+        if changed:
+            self._variants.clear()
+            self._count_fruitless(Ineligible(_CHANGING_STATE))
+        _refuse_gradients(inputs, reachable)
+
+        found = self._variants.get(signature)
+        if found is not None:
+            self._variants.move_to_end(signature)
+            self._fruitless = 0
+        elif sum(known.circumstances == circumstances for known in self._variants) >= MAX_SCALAR_VARIANTS:
+            raise Ineligible("a plain argument takes a new value on every call; pass it as a tensor")
+        else:
+            try:
+                self._current_guards().refuse_patches()
+            except Ineligible as refusal:
+                found = self._remember(signature, refusal.with_traceback(None))
+        return _Call(args, kwargs, inputs, reachable, signature), found
+
+    def forget(self) -> None:
+        with self._lock:
+            self._guards = None
+            self._variants.clear()
+            self._fruitless, self._rest = 0, (0, Ineligible())
+
+    def _current_guards(self) -> Guards:
+        if self._guards is None:
+            is_forward = self.module is not None and is_own_forward(self.module, self)
+            self._guards = Guards(self.shared.host, self.module, None if is_forward else self.function)
+        return self._guards
+
+    def _record(self, call: _Call) -> Any:
+        guards = self._current_guards()
+        recorder = Recorder(call.inputs, guards.snapshot.slot_of)
+        count("recordings")
+        _thread.recording = True
+        try:
+            with recorder.listening(), Observer(self.shared.host, guards, recorder).observing():
+                expected = self.__wrapped__(*call.args, **call.kwargs)
+        finally:
+            _thread.recording = False
+        try:
+            variant, result = self._build(call, recorder, expected)
+        except Exception as error:
+            refusal = _failure(error)
+        else:
+            self._remember(call.signature, variant)
+            count("graph_calls")
+            return result
+        if isinstance(refusal, _Unsettled):
+            self._count_fruitless(refusal, weight=3)
+        else:
+            self._remember(call.signature, refusal)
+        self._note_eager(refusal)
+        return expected
+
+    def _build(self, call: _Call, recorder: Recorder, expected: Any) -> tuple[Variant, Any]:
+        guards = self._current_guards()
+        if guards.changed() or not all(map(operator.is_, guards.snapshot.tensors(), call.reachable)):
+            self._variants.clear()
+            raise _Unsettled(recorder.refusal or "its forward changes attributes or globals")
+        guards.refuse_patches()  # again, since the code may have led to more modules
+        reachable = guards.snapshot.tensors()
+        _refuse_gradients(call.inputs, reachable)
+        inputs_now, outline_now = flatten((call.args, call.kwargs))
+        if outline_now != call.signature.arguments or not all(map(operator.is_, inputs_now, call.inputs)):
+            raise Ineligible("it changes a list or a dict that it is given")
+        if any(guards.snapshot.slot_of(tensor) is not None for tensor in call.inputs):
+            raise _Unsettled("one of its inputs is also one of its weights")
+
+        outputs, outline = flatten(expected)
+        recording = recorder.finish(outputs)
+        if not can_verify(outputs):
+            raise _Unsettled("eager's own result holds NaN or infinity, so no graph can be verified")
+        tolerance = tolerance_for(recording.graph)
+
+        def try_out(program: Program) -> tuple[Variant, Any]:
+            variant = Variant(program, recording.weight_slots, outline, self.shared)
+            result = variant(call.inputs, reachable)
+            actual, actual_outline = flatten(result)
+            if actual_outline != outline:
+                raise Ineligible("its result cannot be put together again from its parts")
+            verify(actual, outputs, tolerance)
+            return variant, result
+
+        return self.shared.programs.use(recording.graph, try_out)
+
+    def _remember(self, signature: _Signature, outcome: Variant | Ineligible) -> Variant | Ineligible:
+        self._variants[signature] = outcome
+        if len(self._variants) > MAX_VARIANTS:
+            self._variants.popitem(last=False)
+        return outcome
+
+    def _count_fruitless(self, reason: Ineligible, weight: int = 1) -> None:
+        """Recording on every call would be slower than eager, so rest for longer and longer."""
+        self._fruitless += weight
+        if self._fruitless > MAX_FRUITLESS_RECORDINGS:
+            self._rest = (2 ** min(self._fruitless - 5, 8), reason)
+
+    def _free_memory(self) -> None:
+        self.shared.derived.release()
+        release_captures()
+
+    def _note_eager(self, reason: Ineligible) -> None:
+        count("eager_calls")
+        self.shared.tell_eager(self.name, reason)
+
+
+class _OutOfMemory(_Unsettled):
+    pass
+
+
+def _failure(error: Exception) -> Ineligible:
+    """A reason without the traceback, whose frames would keep a step's tensors alive."""
+    if isinstance(error, Ineligible):
+        error.__context__ = None
+        return error.with_traceback(None)
+    if isinstance(error, (torch.cuda.OutOfMemoryError, MemoryError)):
+        return _OutOfMemory("its graph ran out of memory")
+    return Ineligible(f"its graph failed ({type(error).__name__}: {error})")
+
+
+def _refuse_gradients(inputs: list[Tensor], reachable: list[Tensor]) -> None:
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*inputs, *reachable)):
+        raise Ineligible("gradients are wanted; call it under torch.no_grad()")

@@ -1,0 +1,260 @@
+"""Everything that a region's code can reach: modules, their attributes, classes, closures, globals and tensors.
+
+It is laid out as flat lists of (container, key, value), so that checking all of it is a few loops inside C.
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import enum
+import functools
+import operator
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from .forwards import StandIn, is_own_forward, without_stand_ins
+from .host import Host, is_library, package_of
+from .structure import PLAIN_TYPES
+
+MAX_PLACES = 500_000
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
+_MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+_MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
+_MISSING = object()
+
+_describe_tensor = operator.attrgetter("__class__", "dtype", "shape", "device")
+_describe_object = operator.attrgetter("__class__", "__dict__")
+
+
+class Attributes:
+    """Presents attributes as items: a closure's cell, an object's slots, a global that may not exist yet."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return self._owner[name] if type(self._owner) is dict else getattr(self._owner, name)
+        except (KeyError, AttributeError, ValueError):  # ValueError: an empty cell
+            return _MISSING
+
+
+class _Contents:
+    """Presents a set or an array as one item, which is the same object for as long as the contents are equal."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+        self._last: Any = None
+
+    def __getitem__(self, _: None) -> Any:
+        owner = self._owner
+        now = (owner.shape, str(owner.dtype), owner.tobytes()) if hasattr(owner, "dtype") else tuple(owner)
+        if now != self._last:
+            self._last = now
+        return self._last
+
+
+class Snapshot:
+    def __init__(self, host: Host) -> None:
+        self.modules: list[tuple[str, nn.Module]] = []
+        self.packages: set[str] = set()
+        self.unwatchable: str | None = None
+        # Equal for two snapshots that differ only in which objects hold the values.
+        self.fingerprint: list[Any] = []
+        self._host = host
+        self._ignored = _MODULE_BOOKKEEPING | host.ignored_attributes
+        self._visited: dict[int, tuple[int, Any]] = {}
+        self._classes: set[type] = set()
+        self._containers: list[Any] = []
+        self._keys: list[Any] = []
+        self._values: list[Any] = []
+        self._sized: list[Any] = []
+        self._sizes: list[int] = []
+        self._objects: list[Any] = []
+        self._object_parts: list[Any] = []
+        # Tensors are fetched for each call and never held, so a replaced or offloaded weight is freed.
+        self._tensor_containers: list[Any] = []
+        self._tensor_keys: list[Any] = []
+        self._tensor_ids: list[int] = []
+        self._tensor_descriptions: list[Any] = []
+        self._slot_of: dict[int, int] = {}
+        self._root: nn.Module | None = None
+
+    def tensors(self) -> list[Tensor]:
+        return list(map(operator.getitem, self._tensor_containers, self._tensor_keys))
+
+    def tensors_if_untouched(self) -> list[Tensor] | None:
+        try:
+            tensors = self.tensors()
+            untouched = (
+                list(map(len, self._sized)) == self._sizes
+                and all(map(operator.is_, map(operator.getitem, self._containers, self._keys), self._values))
+                and list(map(_describe_object, self._objects)) == self._object_parts
+                and list(map(id, tensors)) == self._tensor_ids
+                and list(map(_describe_tensor, tensors)) == self._tensor_descriptions
+            )
+        except (LookupError, AttributeError, RuntimeError, ValueError):
+            return None
+        return tensors if untouched else None
+
+    def slot_of(self, tensor: Tensor) -> int | None:
+        """The tensor's position in `tensors()`."""
+        slot = self._slot_of.get(id(tensor))
+        if slot is None or self._tensor_containers[slot][self._tensor_keys[slot]] is not tensor:
+            return None
+        return slot
+
+    def add_root(self, module: nn.Module) -> None:
+        """Add a module whose own hooks and `forward` attribute lie outside the region."""
+        self._root = module
+        self.add((module,), 0, "")
+
+    def add(self, container: Any, key: Any, path: str, contents: bool = True) -> None:
+        pending = collections.deque([(container, key, path)])
+        while pending and len(self.fingerprint) < MAX_PLACES:
+            container, key, path = pending.popleft()
+            value = container[key]
+            if isinstance(value, Tensor):
+                self._add_tensor(container, key, value)
+                continue
+            self._hold(container, key, value)
+            if type(value) in PLAIN_TYPES:
+                self.fingerprint.append((key, type(value), value))
+            elif id(value) in self._visited:
+                self.fingerprint.append((key, "again", self._visited[id(value)][0]))
+            elif contents:
+                self._visited[id(value)] = (len(self._visited), value)
+                self.fingerprint.append((key, type(value)))
+                pending.extend(self._places_in(value, path))
+            else:
+                self.fingerprint.append((key, id(value)))
+        if pending:
+            self.unwatchable = "it can reach more Python state than can be guarded"
+
+    def _hold(self, container: Any, key: Any, value: Any) -> None:
+        self._containers.append(container)
+        self._keys.append(key)
+        self._values.append(value)
+
+    def _measure(self, container: Any) -> None:
+        self._sized.append(container)
+        self._sizes.append(len(container))
+
+    def _add_tensor(self, container: Any, key: Any, tensor: Tensor) -> None:
+        first_slot = self._slot_of.setdefault(id(tensor), len(self._tensor_ids))
+        description = _describe_tensor(tensor)
+        self.fingerprint.append((key, first_slot, description))
+        self._tensor_containers.append(container)
+        self._tensor_keys.append(key)
+        self._tensor_ids.append(id(tensor))
+        self._tensor_descriptions.append(description)
+
+    def _items(self, container: Any, keys: Iterable[Any], path: str) -> list[tuple[Any, Any, str]]:
+        places = [(container, key, f"{path}.{key}" if path else str(key)) for key in keys]
+        self.fingerprint.append(len(places))
+        return places
+
+    def _places_in(self, value: Any, path: str) -> Iterator[tuple[Any, Any, str]]:
+        if isinstance(value, nn.Module):
+            yield from self._places_in_module(value, path)
+        elif isinstance(value, type):
+            yield from self._places_in_class(value)
+        elif isinstance(value, StandIn):
+            yield (without_stand_ins(value),), 0, path
+        elif isinstance(value, types.MethodType):
+            yield from self._items((value.__func__, value.__self__), (0, 1), "")
+        elif isinstance(value, types.FunctionType):
+            yield from self._places_in_function(value)
+        elif isinstance(value, functools.partial):
+            yield from self._items((value.func, value.args, value.keywords), (0, 1, 2), path)
+        elif isinstance(value, (set, frozenset, bytearray)) or hasattr(type(value), "__array_interface__"):
+            contents = _Contents(value)
+            self._hold(contents, None, contents[None])
+            self.fingerprint.append(contents[None])
+        elif isinstance(value, (dict, list, tuple, collections.deque)):
+            self._measure(value)
+            yield from self._items(value, list(value) if isinstance(value, dict) else range(len(value)), path)
+            if hasattr(value, "__dict__") and not is_library(type(value).__module__):
+                yield from self._places_in_object(value, path)
+        elif self._is_opaque(value):
+            self.fingerprint.append(id(value))
+            if isinstance(value, Iterator) or type(value).__module__.startswith("numpy.random"):
+                self.unwatchable = f"it can reach a {type(value).__name__}, whose state cannot be guarded ({path})"
+        else:
+            yield from self._places_in_object(value, path)
+
+    def _is_opaque(self, value: Any) -> bool:
+        if isinstance(value, (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)):
+            return False
+        origin = type(value).__module__
+        constant = isinstance(value, (enum.Enum, types.ModuleType)) or package_of(origin) in self._host.constant_packages
+        return constant or is_library(origin)
+
+    def _places_in_object(self, value: Any, path: str, skipped: Iterable[str] = ()) -> Iterator[tuple[Any, Any, str]]:
+        if type(value) not in self._classes:
+            self._classes.add(type(value))
+            yield (type(value),), 0, ""
+        if hasattr(value, "__dict__"):
+            self._objects.append(value)
+            self._object_parts.append(_describe_object(value))
+            self._measure(vars(value))
+            yield from self._items(vars(value), [name for name in vars(value) if name not in skipped], path)
+        slots = [
+            name
+            for base in type(value).__mro__
+            if "__slots__" in vars(base)
+            for name, member in vars(base).items()
+            if isinstance(member, types.MemberDescriptorType)
+        ]
+        yield from self._items(Attributes(value), slots, path)
+
+    def _places_in_module(self, module: nn.Module, path: str) -> Iterator[tuple[Any, Any, str]]:
+        self.modules.append((path, module))
+        attributes = vars(module)
+        skipped = self._ignored
+        if "forward" in attributes and (module is self._root or is_own_forward(module, attributes["forward"])):
+            self._hold(attributes, "forward", attributes["forward"])
+            skipped |= {"forward"}
+        yield from self._places_in_object(module, path, skipped)
+        for name in _MODULE_TABLES + (() if module is self._root else HOOK_TABLES):
+            table = attributes[name]
+            self._hold(attributes, name, table)
+            self._measure(table)
+            if name in HOOK_TABLES:
+                self.fingerprint.append(tuple(table))
+            else:
+                yield from self._items(table, list(table), path)
+
+    def _places_in_class(self, kind: type) -> Iterator[tuple[Any, Any, str]]:
+        self.fingerprint.append(id(kind))
+        if is_library(kind.__module__) and not issubclass(kind, nn.Module):
+            return
+        if issubclass(kind, nn.Module):
+            self.packages.add(package_of(kind.__module__))
+        members = vars(kind)
+        self._measure(members)
+        names = [name for name in members if not name.startswith("__") or name in ("__call__", "__getattr__")]
+        yield from self._items(members, names, kind.__name__)
+        yield from self._items(kind.__bases__, range(len(kind.__bases__)), "")
+
+    def _places_in_function(self, function: types.FunctionType) -> Iterator[tuple[Any, Any, str]]:
+        self.fingerprint.append(id(function))
+        if is_library(function.__globals__.get("__name__")):
+            # A library's decorator holds no state of its own, but the function inside it may.
+            yield from self._items(vars(function), ["__wrapped__"] if "__wrapped__" in vars(function) else [], "")
+            return
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            yield Attributes(cell), "cell_contents", name
+        yield from self._items(vars(function), list(vars(function)), function.__name__)
+        for defaults in (function.__defaults__, function.__kwdefaults__):
+            if defaults and any(type(item) not in PLAIN_TYPES for item in _values_of(defaults)):
+                yield (defaults,), 0, function.__name__
+
+
+def _values_of(container: Any) -> Iterable[Any]:
+    values: Iterable[Any] = container.values() if isinstance(container, dict) else container
+    return values

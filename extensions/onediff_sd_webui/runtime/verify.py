@@ -1,0 +1,39 @@
+"""Compares a graph's first result with eager's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, fx
+
+from ..graph.nodes import Ineligible, Spec
+
+# Relative error. Each is several times what rounding alone gives in a whole UNet.
+_TOLERANCES = {torch.bfloat16: 6e-2, torch.float16: 1e-2, torch.float32: 1e-4, torch.float64: 1e-9}
+
+
+def tolerance_for(graph: fx.Graph) -> float:
+    """That of the coarsest arithmetic in the graph."""
+    specs = [node.meta["spec"] for node in graph.nodes if node.meta.get("spec")]
+    dtypes = {spec.dtype for spec in specs}
+    on_gpu = any(spec.device.type == "cuda" for spec in specs)
+    if on_gpu and torch.float32 in dtypes:
+        dtypes.add(torch.float16)  # TF32, which cuDNN uses by default, has fp16's ten bits
+    return max((_TOLERANCES.get(dtype, 0.0) for dtype in dtypes), default=0.0)
+
+
+def can_verify(expected: Sequence[Tensor]) -> bool:
+    return all(bool(tensor.isfinite().all()) for tensor in expected)
+
+
+def verify(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> None:
+    for got, wanted in zip(actual, expected, strict=True):
+        if Spec.of(got) != Spec.of(wanted):
+            raise Ineligible(f"its graph gave {Spec.of(got)} where eager gave {Spec.of(wanted)}")
+        wide = torch.complex128 if wanted.is_complex() else torch.float64
+        got, reference = got.cpu().to(wide), wanted.cpu().to(wide)
+        error, size = float((got - reference).norm()), float(reference.norm())
+        allowed = tolerance if wanted.is_floating_point() or wanted.is_complex() else 0.0
+        if not error <= allowed * size:  # so that a NaN fails too
+            raise Ineligible(f"its graph's result differed from eager's by {error / (size or 1):.1e} (limit {allowed:.0e})")
