@@ -148,25 +148,26 @@ class Recorder:
 
     def _add(self, call: Call, result: Tensor | None) -> fx.Node:
         dtype = _autocast_dtype(call, result)
+        args = self._convert(call.args, dtype)
+        kwargs = {name: self._convert(value, dtype) for name, value in call.kwargs.items()}
+        return add_call(self._graph, call.op, None if result is None else Spec.of(result), *args, **kwargs)
 
-        def convert(value: Any) -> Any:
-            if isinstance(value, Tensor):
-                node = self._node(value)
-                if dtype is None or value.dtype == dtype or not value.is_floating_point():
-                    return node
-                return add_call(self._graph, "cast", spec(node)._replace(dtype=dtype), node, dtype, value.device)
-            if isinstance(value, (tuple, list)):
-                return (tuple if isinstance(value, tuple) else list)(convert(item) for item in value)
-            if isinstance(value, slice):
-                return slice(convert(value.start), convert(value.stop), convert(value.step))
-            if type(value) in _PLAIN_ARGUMENTS:
-                return value
-            if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
-                return convert(value.item())
-            raise Ineligible(f"it passes a {type(value).__name__} to {call.op.__name__}")
-
-        kwargs = {name: convert(value) for name, value in call.kwargs.items()}
-        return add_call(self._graph, call.op, None if result is None else Spec.of(result), *convert(call.args), **kwargs)
+    def _convert(self, value: Any, dtype: torch.dtype | None) -> Any:
+        """An argument with nodes in place of tensors, those of floating point cast to `dtype` if one is given."""
+        if isinstance(value, Tensor):
+            node = self._node(value)
+            if dtype is None or value.dtype == dtype or not value.is_floating_point():
+                return node
+            return add_call(self._graph, "cast", spec(node)._replace(dtype=dtype), node, dtype, value.device)
+        if isinstance(value, (tuple, list)):
+            return (tuple if isinstance(value, tuple) else list)(self._convert(item, dtype) for item in value)
+        if isinstance(value, slice):
+            return slice(*self._convert((value.start, value.stop, value.step), dtype))
+        if type(value) in _PLAIN_ARGUMENTS:
+            return value
+        if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
+            return self._convert(value.item(), dtype)
+        raise Ineligible(f"it passes a {type(value).__name__} to torch")
 
     def _memory_of(self, result: Tensor, call: Call) -> _Memory:
         address = result.untyped_storage().data_ptr()

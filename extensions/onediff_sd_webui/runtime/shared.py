@@ -15,12 +15,16 @@ class Shared:
         self.host = host
         self.programs = programs
         self.derived = DerivedWeights()
-        self._told: set[str] = set()
+        self._told: dict[str, str] = {}
+
+    @property
+    def told(self) -> list[str]:
+        return list(self._told.values())
 
     def tell(self, cause: str, message: str) -> None:
         """One patch usually touches many blocks on every step, so each cause is told once."""
         if cause not in self._told:
-            self._told.add(cause)
+            self._told[cause] = message
             notify(message)
 
     def tell_eager(self, name: str, reason: Ineligible) -> None:

@@ -1,6 +1,7 @@
 """Everything that a region's code can reach: modules, their attributes, classes, closures, globals and tensors.
 
-It is laid out as flat lists of (container, key, value), so that checking all of it is a few loops inside C.
+It is laid out as flat lists, so that checking all of it is a few loops inside C. Modules are most of it, and each
+one's attributes are compared with a copy as one dict, which takes half the time of comparing them one by one.
 """
 
 from __future__ import annotations
@@ -22,12 +23,15 @@ from .structure import PLAIN_TYPES
 
 MAX_PLACES = 500_000
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
-_MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+_TENSOR_TABLES = ("_parameters", "_buffers")
 _MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 _MISSING = object()
 
-_describe_tensor = operator.attrgetter("__class__", "dtype", "shape", "device")
-_describe_object = operator.attrgetter("__class__", "__dict__")
+_describe_tensor = operator.attrgetter("dtype", "shape", "device")
+
+
+class _Anything:
+    __eq__ = staticmethod(id)  # type: ignore[assignment]  # always true, at no cost of a Python call
 
 
 class Attributes:
@@ -66,16 +70,19 @@ class Snapshot:
         # Equal for two snapshots that differ only in which objects hold the values.
         self.fingerprint: list[Any] = []
         self._host = host
-        self._ignored = _MODULE_BOOKKEEPING | host.ignored_attributes
         self._visited: dict[int, tuple[int, Any]] = {}
         self._classes: set[type] = set()
         self._containers: list[Any] = []
         self._keys: list[Any] = []
         self._values: list[Any] = []
+        self._kept_alive: list[Any] = []
         self._sized: list[Any] = []
         self._sizes: list[int] = []
         self._objects: list[Any] = []
-        self._object_parts: list[Any] = []
+        self._types: list[type] = []
+        self._compared: dict[int, dict[str, Any]] = {}
+        self._live_dicts: list[dict[str, Any]] = []
+        self._dict_copies: list[dict[str, Any]] = []
         # Tensors are fetched for each call and never held, so a replaced or offloaded weight is freed.
         self._tensor_containers: list[Any] = []
         self._tensor_keys: list[Any] = []
@@ -91,13 +98,14 @@ class Snapshot:
         try:
             tensors = self.tensors()
             untouched = (
-                list(map(len, self._sized)) == self._sizes
+                self._dict_copies == self._live_dicts
+                and list(map(len, self._sized)) == self._sizes
                 and all(map(operator.is_, map(operator.getitem, self._containers, self._keys), self._values))
-                and list(map(_describe_object, self._objects)) == self._object_parts
+                and list(map(type, self._objects)) == self._types
                 and list(map(id, tensors)) == self._tensor_ids
-                and list(map(_describe_tensor, tensors)) == self._tensor_descriptions
+                and all(map(operator.eq, map(_describe_tensor, tensors), self._tensor_descriptions))
             )
-        except (LookupError, AttributeError, RuntimeError, ValueError):
+        except Exception:  # a missing key, or a new value that cannot be compared
             return None
         return tensors if untouched else None
 
@@ -121,8 +129,9 @@ class Snapshot:
             if isinstance(value, Tensor):
                 self._add_tensor(container, key, value)
                 continue
-            self._hold(container, key, value)
-            if type(value) in PLAIN_TYPES:
+            if id(container) not in self._compared:
+                self._hold(container, key, value)
+            if type(value) in PLAIN_TYPES or (type(value) is tuple and PLAIN_TYPES.issuperset(map(type, value))):
                 self.fingerprint.append((key, type(value), value))
             elif id(value) in self._visited:
                 self.fingerprint.append((key, "again", self._visited[id(value)][0]))
@@ -136,6 +145,9 @@ class Snapshot:
             self.unwatchable = "it can reach more Python state than can be guarded"
 
     def _hold(self, container: Any, key: Any, value: Any) -> None:
+        if type(container) is tuple:
+            self._kept_alive.append(value)
+            return
         self._containers.append(container)
         self._keys.append(key)
         self._values.append(value)
@@ -147,7 +159,7 @@ class Snapshot:
     def _add_tensor(self, container: Any, key: Any, tensor: Tensor) -> None:
         first_slot = self._slot_of.setdefault(id(tensor), len(self._tensor_ids))
         description = _describe_tensor(tensor)
-        self.fingerprint.append((key, first_slot, description))
+        self.fingerprint.append((key, first_slot, type(tensor), description))
         self._tensor_containers.append(container)
         self._tensor_keys.append(key)
         self._tensor_ids.append(id(tensor))
@@ -200,8 +212,9 @@ class Snapshot:
             yield (type(value),), 0, ""
         if hasattr(value, "__dict__"):
             self._objects.append(value)
-            self._object_parts.append(_describe_object(value))
-            self._measure(vars(value))
+            self._types.append(type(value))
+            if id(vars(value)) not in self._compared:
+                self._measure(vars(value))
             yield from self._items(vars(value), [name for name in vars(value) if name not in skipped], path)
         slots = [
             name
@@ -215,19 +228,24 @@ class Snapshot:
     def _places_in_module(self, module: nn.Module, path: str) -> Iterator[tuple[Any, Any, str]]:
         self.modules.append((path, module))
         attributes = vars(module)
-        skipped = self._ignored
+        hooks = () if module is self._root else HOOK_TABLES
+        unread = self._host.ignored_attributes
+        anything = _Anything()
+        copy = {name: anything if name in unread or isinstance(item, Tensor) else item for name, item in attributes.items()}
+        copy.update({name: dict(attributes[name]) for name in ("_modules", *hooks)})
+        self._live_dicts.append(attributes)
+        self._dict_copies.append(copy)
+        self._compared.update({id(table): table for table in (attributes, attributes["_modules"])})
+
+        skipped = _MODULE_BOOKKEEPING | unread
         if "forward" in attributes and (module is self._root or is_own_forward(module, attributes["forward"])):
-            self._hold(attributes, "forward", attributes["forward"])
             skipped |= {"forward"}
         yield from self._places_in_object(module, path, skipped)
-        for name in _MODULE_TABLES + (() if module is self._root else HOOK_TABLES):
-            table = attributes[name]
-            self._hold(attributes, name, table)
-            self._measure(table)
-            if name in HOOK_TABLES:
-                self.fingerprint.append(tuple(table))
-            else:
-                yield from self._items(table, list(table), path)
+        self.fingerprint.extend(tuple(attributes[name]) for name in hooks)
+        yield from self._items(attributes["_modules"], list(attributes["_modules"]), path)
+        for name in _TENSOR_TABLES:
+            self._measure(attributes[name])
+            yield from self._items(attributes[name], list(attributes[name]), path)
 
     def _places_in_class(self, kind: type) -> Iterator[tuple[Any, Any, str]]:
         self.fingerprint.append(id(kind))
