@@ -26,7 +26,11 @@ ENVIRONMENT = {"GRADIO_ANALYTICS_ENABLED": "False", "HF_HUB_OFFLINE": "1", "COMM
 
 
 def python_of(folder):
-    candidates = [os.environ.get("ONEDIFF_TEST_WEBUI_PYTHON"), folder / "venv/bin/python", folder / "venv/Scripts/python.exe"]
+    candidates = [
+        os.environ.get("ONEDIFF_TEST_WEBUI_PYTHON"),
+        folder / "venv/bin/python",
+        folder / "venv/Scripts/python.exe",
+    ]
     for candidate in filter(None, candidates):
         if Path(candidate).exists():
             return str(candidate)
@@ -45,7 +49,13 @@ def prepare(folder, data):
         shutil.copytree(REPOSITORY / part, data / "extensions/onediff" / part)
     shutil.copy(REPOSITORY / "metadata.ini", data / "extensions/onediff")
     shutil.copytree(HERE / "probe", data / "extensions/probe")
-    settings = {"sd_model_checkpoint": "sd1.safetensors", "live_previews_enable": False, "auto_launch_browser": "Disable"}
+    settings = {
+        "sd_model_checkpoint": "sd1.safetensors",
+        "live_previews_enable": False,
+        "auto_launch_browser": "Disable",
+    }
+    # The WebUI restores an overridden setting only if the file already holds it.
+    settings.update(upcast_attn=False, token_merging_ratio=0, hypertile_enable_unet=False, lora_functional=False)
     (data / "config.json").write_text(json.dumps({**settings, "show_progress_type": "Approx cheap"}))
 
 
@@ -54,6 +64,7 @@ class Picture:
     pixels: numpy.ndarray
     latents: numpy.ndarray
     infotext: str
+    comments: str
     counted: dict
     unet: int
     left_behind: int
@@ -123,6 +134,7 @@ class WebUI:
             pixels=numpy.asarray(image).astype(int),
             latents=numpy.array(probed["latents"]),
             infotext=json.loads(response.json()["info"])["infotexts"][0],
+            comments=probed["comments"],
             counted={name: after[name] - before[name] for name in COUNTERS},
             unet=probed["unet"],
             left_behind=probed["left_behind"],

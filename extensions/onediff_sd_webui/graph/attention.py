@@ -49,7 +49,9 @@ class AttentionSpan:
 
     def _split_heads(self, graph: fx.Graph, node: fx.Node) -> fx.Node:
         if self.upcast:
-            node = add_call(graph, "cast", spec(node)._replace(dtype=torch.float32), node, torch.float32, spec(node).device)
+            node = add_call(
+                graph, "cast", spec(node)._replace(dtype=torch.float32), node, torch.float32, spec(node).device
+            )
         batch, tokens, width = spec(node).shape
         shape = (batch, tokens, self.heads, width // self.heads)
         return _swap_heads_and_tokens(graph, add_call(graph, "reshape", spec(node)._replace(shape=shape), node, shape))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-if torch.torch_version.TorchVersion(torch.__version__) >= (2, 4):
+if hasattr(torch, "get_autocast_dtype"):
 
     def autocast_state() -> dict[str, torch.dtype]:
         """The low precision of each device type on which autocast is on."""

@@ -139,7 +139,9 @@ class Recorder:
         node = self._add(call, target)
         if call.op.name != "with_item":
             # A write keeps the target's dtype, whereas the pure op promotes.
-            operands = [tensor.dtype for tensor in tensors_in((call.args, call.kwargs)) if tensor.dim() or not target.dim()]
+            operands = [
+                tensor.dtype for tensor in tensors_in((call.args, call.kwargs)) if tensor.dim() or not target.dim()
+            ]
             promoted = functools.reduce(torch.promote_types, operands, target.dtype)
             node.meta["spec"] = spec(node)._replace(dtype=promoted)
             node = add_call(self._graph, "cast", Spec.of(target), node, target.dtype, target.device)

@@ -14,7 +14,7 @@ def drop_no_ops(graph: fx.Graph) -> None:
     for node in calls(graph, "cast", "reshape", "permute", "mul", "div"):
         if not node.args or not isinstance(node.args[0], fx.Node):
             continue
-        source = node.args[0]
+        source: Any = node.args[0]
         if (is_call(node, "reshape") and is_call(source, "reshape")) or (is_call(node, "cast") and _widens(source)):
             source = source.args[0]
             node.update_arg(0, source)

@@ -88,9 +88,7 @@ def _sample(source: Tensor) -> Tensor:
 
 @functools.lru_cache(maxsize=256)
 def _sample_positions(shape: torch.Size, device: torch.device) -> Tensor:
-    """A diagonal walk that meets every index of every axis, so a write to any whole slice shows."""
-    steps = torch.arange(max(shape), device=device)
-    positions = torch.zeros_like(steps)
-    for axis, length in enumerate(shape):
-        positions += steps % length * math.prod(shape[axis + 1 :])
-    return positions
+    """A diagonal walk that meets every output, every input and every tap, so a write to any one of those shows."""
+    outputs, inputs, taps = shape[0], math.prod(shape[1:2]), math.prod(shape[2:])
+    steps = torch.arange(max(outputs, inputs, taps), device=device)
+    return (steps % outputs * inputs + steps % inputs) * taps + steps % taps

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -39,7 +40,7 @@ def without_stand_ins(forward: Any) -> Any:
     return forward
 
 
-def is_own_forward(module: nn.Module, forward: Any) -> bool:
-    """Whether calling `forward` is the same as calling the class's forward on the module."""
+def is_own_forward(module: nn.Module, forward: Any, name: str = "forward") -> bool:
+    """Whether calling `forward` is the same as calling the class's method of that name on the module."""
     forward = without_stand_ins(forward)
-    return getattr(forward, "__self__", None) is module and getattr(forward, "__func__", None) is type(module).forward
+    return isinstance(forward, MethodType) and forward == MethodType(getattr(type(module), name), module)

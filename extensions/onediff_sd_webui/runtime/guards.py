@@ -65,13 +65,21 @@ class Guards:
                 for table in HOOK_TABLES:
                     for hook in vars(module)[table].values():
                         raise Patched(f"of a hook ({describe_callable(self._host, hook)})", path)
-                forward = vars(module).get("forward")
-                harmless = forward is None or is_own_forward(module, forward)
-                if not harmless and not self._host.wraps_without_effect(module, forward):
-                    raise Patched(f"a forward was replaced ({describe_callable(self._host, forward)})", path)
-            method = type(module).forward
-            if isinstance(method, types.FunctionType) and self.trust(method.__code__, method.__globals__) is Trust.FOREIGN:
-                raise Patched(f"other code runs in it ({describe_callable(self._host, method)})", path)
+            # Extensions replace the `_forward` behind ldm's checkpointing as often as `forward` itself.
+            for name in ("forward", "_forward"):
+                self._refuse_replaced(module, name, path)
+
+    def _refuse_replaced(self, module: nn.Module, name: str, path: str) -> None:
+        method = getattr(type(module), name, None)
+        if not isinstance(method, types.FunctionType):
+            return
+        if self.trust(method.__code__, method.__globals__) is Trust.FOREIGN:
+            raise Patched(f"other code runs in it ({describe_callable(self._host, method)})", path)
+        own = vars(module).get(name)
+        if own is None or (module is self._module and name == "forward") or is_own_forward(module, own, name):
+            return
+        if not self._host.wraps_without_effect(module, own):
+            raise Patched(f"a forward was replaced ({describe_callable(self._host, own)})", path)
 
     def _take_snapshot(self) -> None:
         self.snapshot = snapshot = Snapshot(self._host)
@@ -79,8 +87,8 @@ class Guards:
         if self._module is not None:
             snapshot.add_root(self._module)
         if self._function is not None:
-            snapshot.add((self._function,), 0, "")
             snapshot.packages.add(package_of(getattr(_innermost(self._function), "__module__", None)))
+            snapshot.add((self._function,), 0, "")
         for code, namespace, trust in self._code_seen.values():
             self._add_globals(code, namespace, trust)
         self._update_weights = self._host.weight_updater([module for _, module in snapshot.modules])
@@ -93,7 +101,9 @@ class Guards:
                     break
                 value = scope.get(name)
                 is_module = isinstance(value, types.ModuleType)
-                if (id(scope), name) not in self._globals_seen and (trust is Trust.MODEL or is_module or callable(value)):
+                if (id(scope), name) not in self._globals_seen and (
+                    trust is Trust.MODEL or is_module or callable(value)
+                ):
                     self._globals_seen.add((id(scope), name))
                     container = scope if name in scope else Attributes(scope)
                     self.snapshot.add(container, name, name, contents=trust is Trust.MODEL)

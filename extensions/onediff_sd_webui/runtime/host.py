@@ -12,7 +12,15 @@ from torch import nn
 
 from ..graph.attention import AttentionSpan
 
-_LIBRARIES = {*sys.stdlib_module_names, "torch", "einops", "numpy", "packaging", "typing_extensions", "onediff_sd_webui"}
+_LIBRARIES = {
+    *sys.stdlib_module_names,
+    "torch",
+    "einops",
+    "numpy",
+    "packaging",
+    "typing_extensions",
+    "onediff_sd_webui",
+}
 
 
 class Trust(enum.Enum):

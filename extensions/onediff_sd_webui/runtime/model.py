@@ -46,7 +46,7 @@ class CompiledModel:
         self.shared.derived.release()
 
     def _attach(self, module: nn.Module, region: Region) -> None:
-        region.active = True
+        region.wake()
         current = vars(module).get("forward")
         if current is region:
             return

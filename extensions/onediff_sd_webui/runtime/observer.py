@@ -35,7 +35,9 @@ class Observer:
         self._host = host
         self._guards = guards
         self._recorder = recorder
-        self._actions: dict[int, tuple[CodeType, _Action]] = {id(code): (code, _Action.LOOK_AWAY) for code in LISTENER_CODE}
+        self._actions: dict[int, tuple[CodeType, _Action]] = {
+            id(code): (code, _Action.LOOK_AWAY) for code in LISTENER_CODE
+        }
         self._unseen_until: FrameType | None = None
         self._attention_frame: FrameType | None = None
         self._chained: Any = None

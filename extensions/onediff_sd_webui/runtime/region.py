@@ -52,7 +52,9 @@ class _Unsettled(Ineligible):
 
 
 class Region(StandIn):
-    def __init__(self, name: str, module: nn.Module | None, function: Callable[..., Any] | None, shared: Shared) -> None:
+    def __init__(
+        self, name: str, module: nn.Module | None, function: Callable[..., Any] | None, shared: Shared
+    ) -> None:
         super().__init__(module, function)
         self.name = name
         self.active = True
@@ -125,11 +127,15 @@ class Region(StandIn):
                 found = self._remember(signature, refusal.with_traceback(None))
         return _Call(args, kwargs, inputs, reachable, signature), found
 
+    def wake(self) -> None:
+        """Whatever made the region rest may be gone by now."""
+        self.active = True
+        self._fruitless, self._rest = 0, (0, Ineligible())
+
     def forget(self) -> None:
         with self._lock:
             self._guards = None
             self._variants.clear()
-            self._fruitless, self._rest = 0, (0, Ineligible())
 
     def _current_guards(self) -> Guards:
         if self._guards is None:

@@ -18,7 +18,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .forwards import StandIn, is_own_forward, without_stand_ins
-from .host import Host, is_library, package_of
+from .host import Host, Trust, is_library, package_of
 from .structure import PLAIN_TYPES
 
 MAX_PLACES = 500_000
@@ -26,6 +26,7 @@ HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 _TENSOR_TABLES = ("_parameters", "_buffers")
 _MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 _MISSING = object()
+_Place = tuple[Any, Any, str]  # a container, a key, and a path to show to the user
 
 _describe_tensor = operator.attrgetter("dtype", "shape", "device")
 
@@ -71,6 +72,7 @@ class Snapshot:
         self.fingerprint: list[Any] = []
         self._host = host
         self._visited: dict[int, tuple[int, Any]] = {}
+        self._unopened: list[types.FunctionType] = []
         self._classes: set[type] = set()
         self._containers: list[Any] = []
         self._keys: list[Any] = []
@@ -122,7 +124,17 @@ class Snapshot:
         self.add((module,), 0, "")
 
     def add(self, container: Any, key: Any, path: str, contents: bool = True) -> None:
-        pending = collections.deque([(container, key, path)])
+        self._walk([(container, key, path)], contents)
+        # Foreign functions are never frozen, so their state does not matter. Which are foreign is known only now.
+        while ready := [each for each in self._unopened if not self._is_foreign(each)]:
+            self._unopened = [each for each in self._unopened if each not in ready]
+            self._walk([place for each in ready for place in self._state_of(each)], contents=True)
+
+    def _is_foreign(self, function: types.FunctionType) -> bool:
+        return self._host.trust(function.__code__, function.__globals__, self.packages) is Trust.FOREIGN
+
+    def _walk(self, places: list[_Place], contents: bool) -> None:
+        pending = collections.deque(places)
         while pending and len(self.fingerprint) < MAX_PLACES:
             container, key, path = pending.popleft()
             value = container[key]
@@ -165,12 +177,12 @@ class Snapshot:
         self._tensor_ids.append(id(tensor))
         self._tensor_descriptions.append(description)
 
-    def _items(self, container: Any, keys: Iterable[Any], path: str) -> list[tuple[Any, Any, str]]:
+    def _items(self, container: Any, keys: Iterable[Any], path: str) -> list[_Place]:
         places = [(container, key, f"{path}.{key}" if path else str(key)) for key in keys]
         self.fingerprint.append(len(places))
         return places
 
-    def _places_in(self, value: Any, path: str) -> Iterator[tuple[Any, Any, str]]:
+    def _places_in(self, value: Any, path: str) -> Iterator[_Place]:
         if isinstance(value, nn.Module):
             yield from self._places_in_module(value, path)
         elif isinstance(value, type):
@@ -203,10 +215,12 @@ class Snapshot:
         if isinstance(value, (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)):
             return False
         origin = type(value).__module__
-        constant = isinstance(value, (enum.Enum, types.ModuleType)) or package_of(origin) in self._host.constant_packages
+        constant = (
+            isinstance(value, (enum.Enum, types.ModuleType)) or package_of(origin) in self._host.constant_packages
+        )
         return constant or is_library(origin)
 
-    def _places_in_object(self, value: Any, path: str, skipped: Iterable[str] = ()) -> Iterator[tuple[Any, Any, str]]:
+    def _places_in_object(self, value: Any, path: str, skipped: Iterable[str] = ()) -> Iterator[_Place]:
         if type(value) not in self._classes:
             self._classes.add(type(value))
             yield (type(value),), 0, ""
@@ -225,13 +239,15 @@ class Snapshot:
         ]
         yield from self._items(Attributes(value), slots, path)
 
-    def _places_in_module(self, module: nn.Module, path: str) -> Iterator[tuple[Any, Any, str]]:
+    def _places_in_module(self, module: nn.Module, path: str) -> Iterator[_Place]:
         self.modules.append((path, module))
         attributes = vars(module)
         hooks = () if module is self._root else HOOK_TABLES
         unread = self._host.ignored_attributes
         anything = _Anything()
-        copy = {name: anything if name in unread or isinstance(item, Tensor) else item for name, item in attributes.items()}
+        copy = {
+            name: anything if name in unread or isinstance(item, Tensor) else item for name, item in attributes.items()
+        }
         copy.update({name: dict(attributes[name]) for name in ("_modules", *hooks)})
         self._live_dicts.append(attributes)
         self._dict_copies.append(copy)
@@ -247,7 +263,7 @@ class Snapshot:
             self._measure(attributes[name])
             yield from self._items(attributes[name], list(attributes[name]), path)
 
-    def _places_in_class(self, kind: type) -> Iterator[tuple[Any, Any, str]]:
+    def _places_in_class(self, kind: type) -> Iterator[_Place]:
         self.fingerprint.append(id(kind))
         if is_library(kind.__module__) and not issubclass(kind, nn.Module):
             return
@@ -259,12 +275,15 @@ class Snapshot:
         yield from self._items(members, names, kind.__name__)
         yield from self._items(kind.__bases__, range(len(kind.__bases__)), "")
 
-    def _places_in_function(self, function: types.FunctionType) -> Iterator[tuple[Any, Any, str]]:
+    def _places_in_function(self, function: types.FunctionType) -> Iterator[_Place]:
         self.fingerprint.append(id(function))
         if is_library(function.__globals__.get("__name__")):
             # A library's decorator holds no state of its own, but the function inside it may.
             yield from self._items(vars(function), ["__wrapped__"] if "__wrapped__" in vars(function) else [], "")
-            return
+        else:
+            self._unopened.append(function)
+
+    def _state_of(self, function: types.FunctionType) -> Iterator[_Place]:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             yield Attributes(cell), "cell_contents", name
         yield from self._items(vars(function), list(vars(function)), function.__name__)

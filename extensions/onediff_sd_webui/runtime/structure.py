@@ -57,4 +57,4 @@ def rebuild(outline: Outline, tensors: list[Tensor]) -> Any:
     if keys is None:
         return kind(items) if kind in (tuple, list) else kind(*items)
     pairs = dict(zip(keys, items, strict=True))
-    return kind(**pairs) if dataclasses.is_dataclass(kind) else kind(pairs)
+    return kind(pairs) if kind in (dict, collections.OrderedDict) else kind(**pairs)

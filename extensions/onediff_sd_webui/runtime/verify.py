@@ -36,4 +36,6 @@ def verify(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: floa
         error, size = float((got - reference).norm()), float(reference.norm())
         allowed = tolerance if wanted.is_floating_point() or wanted.is_complex() else 0.0
         if not error <= allowed * size:  # so that a NaN fails too
-            raise Ineligible(f"its graph's result differed from eager's by {error / (size or 1):.1e} (limit {allowed:.0e})")
+            raise Ineligible(
+                f"its graph's result differed from eager's by {error / (size or 1):.1e} (limit {allowed:.0e})"
+            )

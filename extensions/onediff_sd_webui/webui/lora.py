@@ -44,7 +44,9 @@ def unmerged_networks() -> tuple[Any, ...] | None:
 
 class Merger:
     def __init__(self, modules: Sequence[nn.Module]) -> None:
-        self._layers = [each for each in modules if isinstance(each, _PATCHED_LAYERS) and "network_layer_name" in vars(each)]
+        self._layers = [
+            each for each in modules if isinstance(each, _PATCHED_LAYERS) and "network_layer_name" in vars(each)
+        ]
         self._attributes = [vars(layer) for layer in self._layers]
 
     def __call__(self) -> None:

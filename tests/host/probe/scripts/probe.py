@@ -79,12 +79,15 @@ class Probe(scripts.Script):
         return [gradio.Textbox(visible=False)]
 
     def process(self, p, wish):
+        torch.manual_seed(0)  # on a CPU, the VAE's encoder draws from wherever the last job left this generator
         sample = p.sample
 
         def sample_with_changes(*args, **kwargs):
             with changes_for(wish):
-                latest["latents"] = sample(*args, **kwargs).float()
-            return latest["latents"]
+                samples = sample(*args, **kwargs)
+            latest["latents"] = torch.stack(list(samples)).float()  # hires fix returns them decoded
+            latest["comments"] = "\n".join(p.comments)
+            return samples
 
         p.sample = sample_with_changes
 
@@ -101,6 +104,7 @@ def state():
     modules = list(shared.sd_model.modules())
     return {
         "latents": latest["latents"].flatten().tolist(),
+        "comments": latest["comments"],
         "unet": id(unet()),
         "left_behind": sum("Region" in type(vars(each).get("forward")).__name__ for each in modules)
         + sum(len(each._forward_pre_hooks) for each in shared.sd_model.first_stage_model.modules()),

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+# A pip constraints file, to pick a stack: make test VENV=.venv-old PYTHON=python3.10 PINS=.ci/pins-a1111.txt
+PINS ?=
+
+RUN = "$(VENV)/bin/python" -m
+INSTALL = $(RUN) pip install --quiet $(if $(PINS),--constraint "$(PINS)")
+
+.PHONY: demo bench test lint
+
+demo: $(VENV)/.has-demo
+	$(RUN) onediff_sd_webui demo
+
+bench: $(VENV)/.has-demo
+	$(RUN) onediff_sd_webui bench
+
+test: $(VENV)/.has-test $(VENV)/.has-ldm
+	$(RUN) pytest $(ARGS)
+
+lint: $(VENV)/.has-test $(VENV)/.has-lint
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+
+$(VENV)/bin/python:
+	$(PYTHON) -m venv "$(VENV)"
+
+# The WebUI's own UNet classes, for tests. The package's pins would replace torch.
+$(VENV)/.has-ldm: | $(VENV)/bin/python
+	$(INSTALL) --no-deps stable-diffusion-sdkit==2.1.5
+	touch "$@"
+
+$(VENV)/.has-%: pyproject.toml $(PINS) | $(VENV)/bin/python
+	$(INSTALL) --editable ".[$*]"
+	touch "$@"

@@ -1,0 +1,1 @@
+"""The `onediff-webui` command."""

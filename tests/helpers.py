@@ -1,0 +1,128 @@
+import contextlib
+import dataclasses
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import onediff_sd_webui as od
+from onediff_sd_webui.engines.program import Program
+from onediff_sd_webui.graph.record import Recorder
+
+COUNTERS = [field.name for field in dataclasses.fields(od.stats()) if field.name != "notices"]
+
+
+def error(actual, expected):
+    assert actual.shape == expected.shape
+    return float((actual.double() - expected.double()).norm() / expected.double().norm())
+
+
+@contextlib.contextmanager
+def counting():
+    """Yields an object that afterwards holds how far each counter moved."""
+    moved, before = SimpleNamespace(), od.stats()
+    yield moved
+    after = od.stats()
+    vars(moved).update({name: getattr(after, name) - getattr(before, name) for name in COUNTERS})
+
+
+def by_graph(compiled, *args, **kwargs):
+    """The call's result, which must have come from exactly one graph."""
+    with counting() as moved:
+        result = compiled(*args, **kwargs)
+    assert (moved.graph_calls, moved.eager_calls) == (1, 0), od.stats().notices[-1:]
+    return result
+
+
+def record(function, inputs, weights=()):
+    """The graph of one call, the weights that it takes, and eager's result."""
+    recorder = Recorder(inputs, lambda tensor: next((i for i, w in enumerate(weights) if w is tensor), None))
+    with recorder.listening():
+        expected = function(*inputs)
+    recording = recorder.finish([expected])
+    return recording.graph, [weights[slot] for slot in recording.weight_slots], expected
+
+
+def run_graph(graph, inputs, weights):
+    program = Program(graph)
+    derived = [op(weights[position]) for op, position, _ in program.derived]
+    return program.body([*program.fresh_values(inputs, weights), *weights, *derived, *program.constants()])[0]
+
+
+def op_names(graph):
+    return [node.target.__name__ for node in graph.nodes if node.op == "call_function"]
+
+
+def skip_unless_cpu_has(dtype):
+    try:
+        functional.conv2d(torch.ones(1, 1, 1, 1, dtype=dtype), torch.ones(1, 1, 1, 1, dtype=dtype))
+    except RuntimeError:
+        pytest.skip(f"torch {torch.__version__} has no {dtype} on a CPU")
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.norm = nn.GroupNorm(8, width)
+        self.conv = nn.Conv2d(width, width, 3, padding=1)
+        self.gain = 0.5
+
+    def forward(self, x):
+        return x + self.gain * self.conv(functional.silu(self.norm(x)))
+
+
+class Net(nn.Module):
+    """Wide enough, with `net_input`, for its convolutions to have derived weights."""
+
+    def __init__(self, width=64):
+        super().__init__()
+        self.first = nn.Conv2d(4, width, 1)
+        self.blocks = nn.ModuleList(Block(width) for _ in range(3))
+        self.register_buffer("offset", torch.randn(width, 1, 1))
+        self.eval()
+
+    def forward(self, x):
+        x = self.first(x) + self.offset
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+
+def net_input():
+    return torch.randn(2, 4, 32, 32)
+
+
+def seed_parameters(model):
+    """A fresh ldm UNet outputs zeros, and every comparison would pass."""
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape)
+        wide = parameter.dim() > 1
+        parameter.data = noise * parameter[0].numel() ** -0.5 if wide else noise * 0.1 + name.endswith("weight")
+    return model.eval()
+
+
+def ldm_unet(**changes):
+    from ldm.modules.diffusionmodules.openaimodel import UNetModel
+
+    config = {"image_size": 32, "in_channels": 4, "out_channels": 4, "model_channels": 64, "num_res_blocks": 1}
+    config.update(attention_resolutions=[2], channel_mult=[1, 2], num_heads=4, legacy=False)
+    config.update(use_spatial_transformer=True, context_dim=48)
+    return seed_parameters(UNetModel(**{**config, **changes}))
+
+
+def diffusers_unet():
+    from diffusers import UNet2DConditionModel
+
+    return UNet2DConditionModel(
+        block_out_channels=(64, 128),
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
+        layers_per_block=1,
+        cross_attention_dim=48,
+    ).eval()
+
+
+def unet_inputs(height=32, width=32, batch=2):
+    return torch.randn(batch, 4, height, width), torch.rand(batch) * 999, torch.randn(batch, 77, 48)

@@ -1,0 +1,160 @@
+"""Graph files, and the folder that holds them."""
+
+import json
+import os
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import onediff_sd_webui as od
+from helpers import Net, by_graph, counting, ldm_unet, net_input, record, run_graph, unet_inputs
+from onediff_sd_webui.cache.store import DamagedEntry, Store, cache_folder, make_key
+from onediff_sd_webui.graph import serialise
+from onediff_sd_webui.runtime import programs
+
+
+def after_a_restart(function, *inputs, **options):
+    programs.programs_in.cache_clear()
+    with counting() as moved:
+        result = by_graph(od.compile(function, **options), *inputs)
+    return result, (moved.compiles, moved.cache_hits)
+
+
+def test_a_restart_compiles_nothing_and_gives_the_same_bits():
+    net, x = Net(), net_input()
+    cold, counted = after_a_restart(net, x)
+    assert counted == (1, 0)
+    warm, counted = after_a_restart(net, x)
+    assert counted == (0, 1)
+    assert torch.equal(cold, warm)
+
+
+def test_other_weights_share_an_entry_and_it_holds_none(cache_dir):
+    after_a_restart(Net(), net_input())
+    assert after_a_restart(Net(), net_input())[1] == (0, 1)
+    (entry,) = cache_dir.iterdir()
+    assert len(entry.read_text("ascii")) < 10_000
+
+
+DIFFERENT = [
+    lambda x: x * 2,
+    lambda x: x * 2.0000002,
+    lambda x: x + 2,
+    lambda x: (x * 2).T,
+    lambda x: x[[0, 1]],
+    lambda x: x[0, 1],
+    lambda x: x[[1, 0]],
+    lambda x: x.long() * 2,
+    lambda x: x.long() * 2.0,
+    lambda x: x.softmax(dim=0),
+    lambda x: x.softmax(dim=1),
+]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_different_computations_never_share_an_entry(order):
+    x = torch.randn(2, 2) * 5
+    for expected_counts in [(1, 0), (0, 1)]:
+        for function in DIFFERENT[::order]:
+            result, counted = after_a_restart(function, x)
+            assert torch.equal(result, function(x))
+            assert counted == expected_counts
+
+
+def test_a_graph_survives_its_text():
+    unet, inputs = ldm_unet(), unet_inputs(8, 8)
+    graph, weights, expected = record(unet, inputs, list(unet.parameters()))
+    loaded = serialise.loads(serialise.dumps(graph))
+    assert serialise.content_hash(loaded) == serialise.content_hash(graph)
+    assert torch.allclose(run_graph(loaded, inputs, weights), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["os.system", "torch.load", "eval", "Tensor.add_", "torch.randn"])
+def test_a_graph_file_can_call_nothing_outside_the_table(name):
+    rows = json.loads(serialise.dumps(record(torch.sin, [torch.ones(1)])[0]))
+    rows[1][0] = name
+    with pytest.raises(serialise.MalformedGraph, match=name):
+        serialise.loads(json.dumps(rows))
+
+
+@pytest.mark.parametrize("text", ["", "{}", "[]", "[[1]]", "[" * 100_000, '[["output",null,[[{"node":-1}]],{}]]'])
+def test_text_that_is_no_graph_is_refused(text):
+    with pytest.raises(serialise.MalformedGraph):
+        serialise.loads(text)
+
+
+def test_every_truncation_and_flipped_bit_is_detected(tmp_path):
+    store, key = Store(tmp_path), make_key("a")
+    store.write(key, "[1, 2]")
+    assert store.read(key) == "[1, 2]"
+    (entry,) = tmp_path.iterdir()
+    whole, flip = entry.read_bytes(), random.Random(0)
+    for n in range(len(whole)):
+        for damaged in (whole[:n], whole[:n] + bytes([whole[n] ^ 1 << flip.randrange(8)]) + whole[n + 1 :]):
+            entry.write_bytes(damaged)
+            with pytest.raises(DamagedEntry):
+                store.read(key)
+
+
+@pytest.mark.parametrize("damage", ["truncated", "empty", "another graph's", "well-formed but wrong"])
+def test_a_damaged_entry_is_rebuilt(damage, cache_dir, tmp_path, caplog, monkeypatch):
+    keys, write = [], Store.write
+    monkeypatch.setattr(Store, "write", lambda store, key, body: write(store, keys.append(key) or key, body))
+    x = torch.ones(2)
+    after_a_restart(torch.sin, x)
+    (entry,) = cache_dir.iterdir()
+    whole = entry.read_bytes()
+    if damage == "another graph's":
+        after_a_restart(torch.cos, x, options=od.Options(cache_dir=tmp_path / "other"))
+        shutil.copy(next((tmp_path / "other").iterdir()), entry)
+    elif damage == "well-formed but wrong":
+        Store(cache_dir).write(keys[0], Store(cache_dir).read(keys[0]).replace("sin", "cos"))
+    else:
+        entry.write_bytes(whole[:-9] if damage == "truncated" else b"")
+    result, counted = after_a_restart(torch.sin, x)
+    assert torch.equal(result, x.sin())
+    assert counted == (1, 0)
+    assert "damaged cache entry was rebuilt" in caplog.text
+    assert entry.read_bytes() == whole
+
+
+@pytest.mark.parametrize("name", ["file", "file/below", "nul\0byte"])
+def test_an_unwritable_folder_warns_once(name, tmp_path, caplog):
+    (tmp_path / "file").write_text("mine")
+    compiled = od.compile(torch.sin, options={"cache_dir": f"{tmp_path}/{name}"})
+    for size in (1, 2, 3):
+        assert torch.equal(by_graph(compiled, torch.ones(size)), torch.ones(size).sin())
+    assert len(caplog.messages) == 1
+    assert f"the cache folder {tmp_path / name} cannot be written" in caplog.text
+    assert (tmp_path / "file").read_text() == "mine"
+
+
+def test_a_full_disk_leaves_no_half_entry(cache_dir, monkeypatch, caplog):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    by_graph(od.compile(torch.sin), torch.ones(1))
+    assert list(cache_dir.iterdir()) == []
+    assert "No space left on device" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "typed", ["my gräphs", " my gräphs ", '"my gräphs"', "'my gräphs/' ", "./my gräphs/", "~/my gräphs"]
+)
+def test_the_folder_as_people_type_it(typed, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    assert cache_folder(typed) == tmp_path / "my gräphs"
+
+
+@pytest.mark.parametrize("blank", [None, "", "  ", '""'])
+def test_a_blank_folder_is_the_default(blank, cache_dir, monkeypatch):
+    assert cache_folder(blank, Path("host")) == cache_dir
+    monkeypatch.delenv("ONEDIFF_CACHE_DIR")
+    assert cache_folder(blank, Path("host")) == Path("host")
+    assert cache_folder(blank).name == "onediff-sd-webui"
