@@ -74,7 +74,8 @@ def test_winograd_without_kept_filters_gives_the_same(monkeypatch):
     monkeypatch.setattr(winograd, "FILTER_BLOCK", 64 * 32)
     x, weight = torch.randn(2, 64, 32, 32), torch.randn(80, 64, 3, 3)
     kept = winograd.winograd_conv(x, weight, winograd.winograd_filters(weight), None, 1)
-    assert error(winograd.winograd_conv(x, weight, None, None, 1), kept) < 1e-6
+    assert error(kept, functional.conv2d(x, weight, padding=1)) < 1e-5
+    assert torch.equal(winograd.winograd_conv(x, weight, None, None, 1), kept)
 
 
 def test_half_precision_keeps_torchs_own_kernels():
@@ -87,14 +88,15 @@ def test_half_precision_keeps_torchs_own_kernels():
     [(-1, False, "none", True), (-1, True, "none", False), (1, False, "none", False), (-1, False, "tanh", False)],
 )
 def test_geglu(dim, swap, approximate, fused):
-    weight, bias = torch.randn(4096, 16), torch.randn(4096)
+    weight, bias = torch.randn(64, 16), torch.randn(64)
+    last = torch.randn(8, 32 if dim == -1 else 64)
 
     def function(x):
         value, gate = functional.linear(x, weight, bias).chunk(2, dim)[:: -1 if swap else 1]
-        return value * functional.gelu(gate, approximate=approximate)
+        return functional.linear(value * functional.gelu(gate, approximate=approximate), last)
 
-    ops = rewritten(passes.fuse_geglu, function, [torch.randn(2, 300, 16)], [weight, bias])
-    assert (ops == ["onednn_geglu"]) is fused
+    ops = rewritten(passes.fuse_geglu, function, [torch.randn(2, 700, 16)], [weight, bias, last])
+    assert (ops == ["onednn_feed_forward"]) is fused
 
 
 @pytest.mark.parametrize("shape", [(300, 128), (2, 150, 128), (2, 3, 50, 128)])

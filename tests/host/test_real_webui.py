@@ -41,7 +41,7 @@ def compare(webui, *args, engine="replay", **fields):
 def test_it_is_in_the_script_dropdown_of_both_tabs(webui):
     components = webui.client.get("/config").json()["components"]
     dropdowns = [each["props"] for each in components if each["props"].get("elem_id") == "script_list"]
-    assert ["OneDiff" in itertools.chain(*dropdown["choices"]) for dropdown in dropdowns] == [True, True], dropdowns
+    assert ["OneDiff" in dropdown["choices"] for dropdown in dropdowns] == [True, True], dropdowns
 
 
 @pytest.mark.parametrize("mode", ["txt2img", "img2img"])

@@ -1,4 +1,4 @@
-"""Makes one node of a GEGLU, whose linear layer yields the largest tensor of a step."""
+"""Makes one node of a GEGLU and the linear layer after it, so that a step's largest tensor is never whole."""
 
 from __future__ import annotations
 
@@ -6,21 +6,21 @@ from typing import Any
 
 from torch import fx
 
-from ..engines.kernels.products import onednn_geglu
+from ..engines.kernels.products import onednn_feed_forward
 from ..graph.nodes import calls, is_call, replace, spec
 from .patterns import is_plain_linear
 
 
 def fuse_geglu(graph: fx.Graph) -> None:
-    for node in calls(graph, "mul"):
-        linear = _gated_linear(node)
-        if linear is not None:
-            replace(node, onednn_geglu, *linear.args)
+    for node in calls(graph, "linear"):
+        first = _gated_linear(node.args[0]) if is_plain_linear(node) else None
+        if first is not None:
+            replace(node, onednn_feed_forward, *first.args, *node.args[1:])
 
 
 def _gated_linear(product: Any) -> Any:
     """The linear layer in `value, gate = linear(x).chunk(2, -1); value * gelu(gate)`, or None."""
-    if len(product.args) != 2 or not is_call(product.args[1], "gelu"):
+    if not is_call(product, "mul") or len(product.args) != 2 or not is_call(product.args[1], "gelu"):
         return None
     value, (gate, approximate) = product.args[0], product.args[1].args
     if approximate != "none" or not (is_call(value, "item") and is_call(gate, "item")):

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..engines.kernels.scratch import release_scratch
 from ..graph.ops import Op
 
 SHARE_OF_MODEL = 0.4
@@ -59,6 +60,7 @@ class DerivedWeights:
     def release(self) -> None:
         with self._lock:
             self._entries = {}
+        release_scratch()
 
     def _kept(self, op: Op, source: Tensor, version: Hashable) -> Tensor | None:
         entry = self._entries.get((op, id(source)))

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from ...graph.ops import Kind, define
 
-_GEGLU_BLOCK = 1 << 20  # elements: the gate is used while it is still in the processor's cache
+_ROWS_PER_BLOCK = 1024  # so that the hidden values are used while still in the processor's cache
 
 
 @functools.cache
@@ -37,15 +37,17 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 @define(Kind.PRODUCT)
-def onednn_geglu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`value * gelu(gate)`, where value and gate are the halves of a linear layer's output."""
+def onednn_feed_forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, last_weight: Tensor, last_bias: Tensor | None
+) -> Tensor:
+    """A linear layer on `value * gelu(gate)`, where value and gate are the halves of another's output."""
     value_weight, gate_weight = weight.chunk(2)
     value_bias, gate_bias = (None, None) if bias is None else bias.chunk(2)
     rows = x.reshape(-1, x.shape[-1])
-    result = x.new_empty(len(rows), len(value_weight))
-    step = max(512, _GEGLU_BLOCK // len(value_weight))
-    for block, out in zip(rows.split(step), result.split(step), strict=True):
-        torch.mul(product(block, value_weight, value_bias), product(block, gate_weight, gate_bias, "gelu"), out=out)
+    result = x.new_empty(len(rows), len(last_weight))
+    for block, out in zip(rows.split(_ROWS_PER_BLOCK), result.split(_ROWS_PER_BLOCK), strict=True):
+        hidden = product(block, value_weight, value_bias).mul_(product(block, gate_weight, gate_bias, "gelu"))
+        out.copy_(product(hidden, last_weight, last_bias))
     return result.view(*x.shape[:-1], -1)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...graph.ops import Kind, define
+from .products import product
+from .scratch import Scratch, borrow_scratch
 
 # For the interpolation points 0, 1, -1, 2, -2 and infinity.
 _INPUT = [
@@ -35,7 +38,7 @@ _OUTPUT = [
     [0, 1, -1, 8, -8, 1],
 ]
 TILES_PER_BLOCK = 256
-FILTER_BLOCK = 1 << 16  # pairs of channels transformed at once
+FILTER_BLOCK = 1280 * 1280  # pairs of channels transformed at once; 225 MiB of scratch
 
 
 @functools.cache
@@ -49,40 +52,54 @@ def tile_count(batch: int, height: int, width: int) -> int:
     return batch * math.ceil(height / 4) * math.ceil(width / 4)
 
 
-def _transform_filters(weight: Tensor) -> Tensor:
-    return (_transforms()[1] @ weight.reshape(-1, 9).T).view(36, *weight.shape[:2])
+def _transform_filters(weight: Tensor, out: Tensor) -> Tensor:
+    torch.mm(_transforms()[1], weight.reshape(-1, 9).T, out=out.view(36, -1))
+    return out
 
 
 @define(Kind.DERIVED)
 def winograd_filters(weight: Tensor) -> Tensor:
-    return _transform_filters(weight)
+    return _transform_filters(weight, weight.new_empty(36, *weight.shape[:2]))
+
+
+def _convolve_tiles(tiles: Tensor, weight: Tensor, filters: Tensor | None, scratch: Scratch) -> Tensor:
+    """6x6 tiles of the input become 4x4 tiles of the output, as 16 x outputs x tiles."""
+    to_points, _, from_points = _transforms()
+    count, (outputs, inputs) = math.prod(tiles.shape[2:5]), weight.shape[:2]
+    gathered = scratch("first", *tiles.shape).copy_(tiles).view(36, -1)
+    points = torch.mm(to_points, gathered, out=scratch("second", *gathered.shape)).view(36, count, inputs)
+    mixed = scratch("first", 36, outputs, count)
+    step = max(1, FILTER_BLOCK // inputs)
+    for start in range(0, outputs, step):
+        part = slice(start, start + step)
+        if filters is None:
+            transformed = _transform_filters(weight[part], scratch("filters", 36, len(weight[part]), inputs))
+        else:
+            transformed = filters[:, part]
+        # The filters go first: oneDNN repacks its second operand on each call, and the tiles are the smaller.
+        for out, point_filters, point_tiles in zip(mixed[:, part], transformed, points, strict=True):
+            out.copy_(product(point_filters, point_tiles, None))
+    return torch.mm(from_points, mixed.view(36, -1), out=scratch("second", 16, outputs * count))
 
 
 @define(Kind.PRODUCT)
 def winograd_conv(x: Tensor, weight: Tensor, filters: Tensor | None, bias: Tensor | None, padding: int) -> Tensor:
-    batch, channels, height, width = x.shape
+    """Without `filters`, the weight is transformed on the way, a part at a time."""
+    batch, _, height, width = x.shape
     height, width = height + 2 * padding - 2, width + 2 * padding - 2
     down, across = math.ceil(height / 4), math.ceil(width / 4)
     margins = (0, 0, padding, padding + 4 * across - width, padding, padding + 4 * down - height)
     tiles = functional.pad(x.permute(0, 2, 3, 1), margins).unfold(1, 6, 4).unfold(2, 6, 4).permute(4, 5, 0, 1, 2, 3)
     result = x.new_empty(batch, down, 4, across, 4, len(weight))
-    result_tiles = result.permute(2, 4, 0, 1, 3, 5)
-    to_tile_space, _, from_tile_space = _transforms()
     rows = max(1, TILES_PER_BLOCK // across)
     images = max(1, rows // down)
-    for image in range(0, batch, images):
-        for row in range(0, down, rows):
-            block = (slice(None), slice(None), slice(image, image + images), slice(row, row + rows))
-            transformed = (to_tile_space @ tiles[block].reshape(36, -1)).view(36, -1, channels)
-            if filters is None:
-                parts = weight.split(max(16, FILTER_BLOCK // channels // 16 * 16))
-                mixed = torch.cat([torch.bmm(transformed, _transform_filters(part).mT) for part in parts], 2)
-            else:
-                mixed = torch.bmm(transformed, filters.mT)
-            out = result_tiles[block]
-            pixels = (from_tile_space @ mixed.view(36, -1)).view(out.shape)
+    with borrow_scratch() as scratch:
+        for image, row in itertools.product(range(0, batch, images), range(0, down, rows)):
+            block = tiles[:, :, image : image + images, row : row + rows]
+            out = result[image : image + images, row : row + rows].permute(2, 4, 5, 0, 1, 3)
+            pixels = _convolve_tiles(block, weight, filters, scratch).view(out.shape)
             if bias is None:
                 out.copy_(pixels)
             else:
-                torch.add(pixels, bias, out=out)
+                torch.add(pixels, bias[:, None, None, None], out=out)
     return result.view(batch, 4 * down, 4 * across, -1)[:, :height, :width].contiguous().permute(0, 3, 1, 2)

@@ -39,12 +39,12 @@ def replaced(owner, name, make):
         delattr(owner, name) if own is None else setattr(owner, name, own)
 
 
-def from_the_third_call(original):
+def from_the_second_call(original):
     calls = []
 
     def late_patch(*args, **kwargs):
         calls.append(None)
-        return original(*args, **kwargs) * (1 if len(calls) < 3 else 0.5)
+        return original(*args, **kwargs) * (1 if len(calls) < 2 else 0.5)
 
     return late_patch
 
@@ -60,9 +60,9 @@ def changes_for(wish):
     if wish in ("float16", "bfloat16"):
         return half_precision(getattr(torch, wish))
     if wish == "late patch":
-        return replaced(unet().middle_block[1].transformer_blocks[0], "_forward", from_the_third_call)
+        return replaced(unet().output_blocks[-1][1].transformer_blocks[0], "_forward", from_the_second_call)
     if wish == "wrapped unet":
-        return replaced(unet(), "forward", from_the_third_call)
+        return replaced(unet(), "forward", from_the_second_call)
     if wish == "failure":
         return replaced(unet().out, "forward", failing)
     return contextlib.nullcontext()
