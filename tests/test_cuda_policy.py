@@ -151,7 +151,7 @@ def test_a_capture_that_replays_wrongly_is_not_used(pool, monkeypatch):
     assert "differed" in layer.notices[0]
 
 
-def gpu_graph(back_to_cpu=False):
+def gpu_graph(back_to_cpu=False, index=None):
     """As SDXL's embedding does: frequencies made on the CPU and moved over, times a timestep from the CPU."""
     cpu, gpu, graph = torch.device("cpu"), torch.device("cuda", 0), torch.fx.Graph()
     on_cpu, on_gpu = Spec((4,), torch.float32, cpu), Spec((4,), torch.float32, gpu)
@@ -160,6 +160,8 @@ def gpu_graph(back_to_cpu=False):
     frequencies = add_call(graph, "cast", on_gpu, add_call(graph, "torch.arange", on_cpu, 4.0), torch.float32, gpu)
     moved = add_call(graph, "cast", on_gpu, add_call(graph, "torch.neg", on_cpu, timestep), torch.float32, gpu)
     value = add_call(graph, "torch.add", on_gpu, add_call(graph, "torch.mul", on_gpu, moved, frequencies), weight)
+    if index is not None:
+        value = add_call(graph, "Tensor.__getitem__", on_gpu, value, index)
     if back_to_cpu:
         value = add_call(graph, "cast", on_cpu, value, torch.float32, cpu)
     graph.output((add_call(graph, "result", value.meta["spec"], value, (1,)),))
@@ -174,3 +176,8 @@ def test_copies_from_the_cpu_stay_outside_the_capture():
 
 def test_a_graph_that_returns_to_the_cpu_is_not_captured():
     assert Program(gpu_graph(back_to_cpu=True)).capture_device is None
+
+
+@pytest.mark.parametrize(("index", "captured"), [([3, 2, 1, 0], False), ((..., [3, 2, 1, 0]), False), ((...,), True)])
+def test_a_list_as_an_index_is_not_captured(index, captured):
+    assert (Program(gpu_graph(index=index)).capture_device is not None) is captured

@@ -7,6 +7,7 @@ import torch
 
 import onediff_sd_webui as od
 from helpers import by_graph, counting, diffusers_unet, error, unet_inputs
+from onediff_sd_webui.engines.cuda_device import CudaDevice
 
 pytestmark = pytest.mark.gpu
 TOLERANCE = 1e-2
@@ -68,6 +69,13 @@ def test_a_timestep_on_the_cpu_is_not_frozen_into_the_capture(unets):
             expected = eager(latents, timestep, text).sample
             assert error(by_graph(compiled, latents, timestep, text).sample, expected) < TOLERANCE
     assert moved.captures == 1
+
+
+def test_random_numbers_still_work_after_a_spoiled_capture():
+    device = CudaDevice(torch.device("cuda", 0))
+    with pytest.raises(RuntimeError):
+        device.capture(lambda: [torch.ones(1, device="cuda").item()], None)
+    assert torch.randn(64, device="cuda").std() > 0
 
 
 def test_fp16_under_autocast_errs_at_most_twice_as_much_as_eager(unets):

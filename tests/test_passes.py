@@ -70,6 +70,12 @@ def test_winograd(shape, padding):
     assert "winograd_conv" in ops
 
 
+def test_a_large_weight_with_few_tiles_is_transformed_on_each_call():
+    x, weight = torch.randn(2, 1400, 16, 16), torch.randn(1280, 1400, 3, 3)
+    ops = rewritten(passes.use_winograd, lambda x: functional.conv2d(x, weight, padding=1), [x], [weight])
+    assert ops == ["winograd_conv"]
+
+
 def test_winograd_without_kept_filters_gives_the_same(monkeypatch):
     monkeypatch.setattr(winograd, "FILTER_BLOCK", 64 * 32)
     x, weight = torch.randn(2, 64, 32, 32), torch.randn(80, 64, 3, 3)

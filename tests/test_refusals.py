@@ -257,6 +257,10 @@ def test_eager_answers_when_a_graph_fails(failure, monkeypatch, caplog):
         patch.setattr(Replay, "__call__", fail)
         assert torch.equal(compiled(x), net(x))
     assert "its graph" in caplog.text
+    with counting() as moved:
+        for _ in range(8):
+            compiled(x)
+    assert (moved.eager_calls, moved.recordings) == (8, 0)
     assert error(by_graph(compiled, x), net(x)) < 1e-4
 
 

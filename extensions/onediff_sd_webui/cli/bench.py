@@ -51,7 +51,7 @@ def measure(unet: nn.Module, inputs: Callable[[int], Inputs], rounds: int) -> di
     eager_peak = _peak_bytes(device)  # a high-water mark, so eager's must be read before anything is compiled
 
     before = stats()
-    eager, compiled, errors, guards, weight_checks = [], [], [], [], []
+    eager, compiled, errors, cold_checks, warm_checks = [], [], [], [], []
     with tempfile.TemporaryDirectory() as cache:
         region = cast(Region, compile(unet.forward, options={"cache_dir": cache}))
         first_call, _ = _timed(region, inputs(0))
@@ -63,15 +63,9 @@ def measure(unet: nn.Module, inputs: Callable[[int], Inputs], rounds: int) -> di
             eager.append(eager_seconds)
             compiled.append(compiled_seconds)
             errors.append(float((actual - expected).norm() / expected.norm()))
-
-            # Straight after a step, when nothing that they read is in the processor's cache.
-            start = time.perf_counter()
-            call, variant = region.look_up(arguments, {})
-            middle = time.perf_counter()
-            if isinstance(variant, Variant):
-                variant.weights(call.reachable)
-            weight_checks.append(time.perf_counter() - middle)
-            guards.append(middle - start)
+            checks = [_time_checks(region, arguments) for _ in range(10)]
+            cold_checks.append(checks[0])  # a step on the CPU has just emptied the processor's caches
+            warm_checks += checks[1:]
     after = stats()
     return {
         "torch": torch.__version__,
@@ -83,8 +77,13 @@ def measure(unet: nn.Module, inputs: Callable[[int], Inputs], rounds: int) -> di
         "speedup": _spread([slow / fast for slow, fast in zip(eager, compiled, strict=True)]),
         "relative_error": max(errors),
         "first_call_seconds": first_call,
-        "guard_milliseconds": 1000 * statistics.median(guards),
-        "weight_check_milliseconds": 1000 * statistics.median(weight_checks),
+        **{
+            f"{name}_milliseconds": {
+                "cold": 1000 * statistics.median(each[position] for each in cold_checks),
+                "warm": 1000 * statistics.median(each[position] for each in warm_checks),
+            }
+            for position, name in enumerate(("guard", "weight_check"))
+        },
         "eager_peak_bytes": eager_peak,
         "compiled_peak_bytes": _peak_bytes(device),
         **{name: getattr(after, name) - getattr(before, name) for name in ("graph_calls", "eager_calls", "captures")},
@@ -95,6 +94,16 @@ def _timed(step: Callable[..., Any], arguments: Inputs) -> tuple[float, Tensor]:
     start = time.perf_counter()
     result = step(*arguments).sample.float().cpu()  # the copy waits for a GPU
     return time.perf_counter() - start, result
+
+
+def _time_checks(region: Region, arguments: Inputs) -> tuple[float, float]:
+    """Seconds for the guards, and for the check of the derived weights."""
+    start = time.perf_counter()
+    call, variant = region.look_up(arguments, {})
+    middle = time.perf_counter()
+    if isinstance(variant, Variant):
+        variant.weights(call.reachable)
+    return middle - start, time.perf_counter() - middle
 
 
 def _spread(values: list[float]) -> dict[str, float]:
@@ -118,14 +127,15 @@ def _report(figures: dict[str, Any]) -> str:
     first_call, peak, eager_peak = (
         figures[name] for name in ("first_call_seconds", "compiled_peak_bytes", "eager_peak_bytes")
     )
+    checks = "{warm:.2f} ms ({cold:.2f} with cold caches)"
     rows = [
         ("Eager step", ranged("eager_seconds", " s")),
         ("Compiled step", ranged("compiled_seconds", " s")),
         ("Speed against eager", ranged("speedup", "x")),
         ("Relative error", f"{figures['relative_error']:.1e}"),
         ("First call", f"{first_call:.1f} s ({first_call / figures['eager_seconds']['median']:.1f} eager steps)"),
-        ("Guards", f"{figures['guard_milliseconds']:.2f} ms"),
-        ("Check of derived weights", f"{figures['weight_check_milliseconds']:.2f} ms"),
+        ("Guards", checks.format(**figures["guard_milliseconds"])),
+        ("Check of derived weights", checks.format(**figures["weight_check_milliseconds"])),
         ("Peak memory", f"{peak / 2**30:.2f} GiB ({peak / eager_peak:.2f}x eager's)"),
     ]
     return f"SD1.5 UNet, 512x512, batch 2; {figures['device']}; torch {figures['torch']}\n{format_table(rows)}"

@@ -83,7 +83,7 @@ def _draw_after_restart(trained: bool, cache: str, pictures: int, steps: int) ->
     return _draw("compiled, second process", compile(unet, options={"cache_dir": cache}), pictures, steps)
 
 
-def _merge_seeded_lora(unet: nn.Module, rank: int = 4, strength: float = 0.12) -> None:
+def _merge_seeded_lora(unet: nn.Module, rank: int = 4, strength: float = 0.05) -> None:
     """Adds a random low-rank update to each convolution in place, as the WebUI merges a trained one."""
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():

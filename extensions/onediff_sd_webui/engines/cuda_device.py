@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..graph.modes import no_garbage_collection
+
 
 class CudaDevice:
     def __init__(self, device: torch.device) -> None:
@@ -31,10 +33,22 @@ class CudaDevice:
 
     def capture(self, work: Callable[[], list[Tensor]], sibling: Any) -> tuple[Any, list[Tensor]]:
         """A graph of `work` in the pool of the graph `sibling`, or in a new pool, and the tensors that it writes."""
+        try:
+            return self._capture(work, None if sibling is None else sibling.pool())
+        except RuntimeError:
+            # A spoiled capture leaves torch's random generator waiting for its end. A whole one sets that right.
+            with contextlib.suppress(RuntimeError):
+                self._capture(lambda: [torch.ones(1, device=self._device)], None)
+            raise
+
+    def _capture(self, work: Callable[[], list[Tensor]], pool: Any) -> tuple[Any, list[Tensor]]:
         graph = torch.cuda.CUDAGraph()
-        with self._on_capture_stream():
-            # In the default mode, a live preview on another thread would fail, and spoil the capture too.
-            graph.capture_begin(pool=None if sibling is None else sibling.pool(), capture_error_mode="thread_local")
+        # Collecting some other graph in the middle would spoil the capture.
+        with self._on_capture_stream(), no_garbage_collection():
+            # The generator's state is made here and must stay writable outside inference mode.
+            with torch.inference_mode(False):
+                # In the default mode, a live preview on another thread would fail, and spoil the capture too.
+                graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
                 outputs = work()
             except BaseException:

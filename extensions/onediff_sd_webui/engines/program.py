@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
-from ..graph.nodes import op_of, placeholders, spec
+from ..graph.nodes import is_call, op_of, placeholders, spec
 from ..graph.ops import Kind, Op
 
 _LARGEST_KEPT_CONSTANT = 1 << 16  # elements
@@ -112,7 +112,8 @@ class Program:
 
         touched = [*fresh, *body, *(source for node in body for source in node.all_input_nodes)]
         stays_on_gpu = all(node.meta["spec"] is None or spec(node).device in gpus for node in touched)
-        self.capture_device = next(iter(gpus)) if len(gpus) == 1 and stays_on_gpu else None
+        capturable = len(gpus) == 1 and stays_on_gpu and not any(map(_uploads_data, body))
+        self.capture_device = next(iter(gpus)) if capturable else None
 
     def constants(self) -> list[Any]:
         if self._constants is None:
@@ -135,6 +136,14 @@ def _closure(calls: Sequence[fx.Node], known: set[fx.Node], admits: Callable[[fx
 
 def _read_outside(stage: dict[fx.Node, None]) -> list[fx.Node]:
     return [node for node in stage if any(user not in stage for user in node.users)]
+
+
+def _uploads_data(node: Any) -> bool:
+    """Python lists, as data or as an index, are copied to the GPU by a call that a capture does not allow."""
+    if node.target.kind is not Kind.INDEX:
+        return is_call(node, "tensor")
+    index = node.args[1] if len(node.args) > 1 else ()
+    return any(isinstance(part, (list, tuple)) for part in (index if isinstance(index, tuple) else [index]))
 
 
 def _is_small(node: fx.Node) -> bool:

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporaril
 
 from .attention import AttentionSpan
 from .canonical import Call, canonical, name_of, reads_metadata, tensors_in, writes_first_argument
-from .compat import autocast_state
+from .modes import autocast_state
 from .nodes import Ineligible, Spec, add_call, add_placeholder, drop_unused, spec
 from .ops import Kind
 

@@ -8,11 +8,12 @@ from ..engines.kernels.winograd import tile_count, winograd_conv, winograd_filte
 from ..graph.nodes import add_call, calls, is_weight, replace, spec
 from .patterns import is_plain_conv
 
-# With fewer channels or tiles, the transforms cost more than the products save.
-MIN_CHANNELS = 64
-MIN_TILES = 32
-# Transformed filters are four times the weight's size. Layers with fewer tiles have the largest weights.
+MIN_CHANNELS = 64  # with fewer, the transforms cost more than the products save
+# Transformed filters are four times the weight's size, so they are kept only where many tiles use them.
 MIN_TILES_TO_KEEP_FILTERS = 128
+# Transforming on every call still beats a direct convolution of the largest weights, which copies them anyway.
+MIN_TILES_TO_TRANSFORM_EACH_CALL = 32
+LARGE_WEIGHT = 1 << 20  # pairs of channels
 
 
 def use_winograd(graph: fx.Graph) -> None:
@@ -21,12 +22,13 @@ def use_winograd(graph: fx.Graph) -> None:
         if not is_plain_conv(node) or stride != (1, 1):
             continue
         outputs, inputs, *window = spec(weight).shape
+        if window != [3, 3] or min(outputs, inputs) < MIN_CHANNELS:
+            continue
         batch, _, height, width = spec(node).shape
         tiles = tile_count(batch, height, width)
-        if window != [3, 3] or min(outputs, inputs) < MIN_CHANNELS or tiles < MIN_TILES:
-            continue
-        filters = None
         if tiles >= MIN_TILES_TO_KEEP_FILTERS and is_weight(weight):
             with graph.inserting_before(node):
                 filters = add_call(graph, winograd_filters, spec(weight)._replace(shape=(36, outputs, inputs)), weight)
-        replace(node, winograd_conv, x, weight, filters, bias, padding[0])
+            replace(node, winograd_conv, x, weight, filters, bias, padding[0])
+        elif tiles >= MIN_TILES_TO_TRANSFORM_EACH_CALL and outputs * inputs >= LARGE_WEIGHT:
+            replace(node, winograd_conv, x, weight, None, bias, padding[0])

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import gc
 import random
 import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
+from ..graph.modes import no_garbage_collection
 from ..graph.record import LISTENER_CODE, Recorder
 from .guards import Guards
 from .host import Host, Trust, package_of
@@ -46,19 +46,16 @@ class Observer:
     def observing(self) -> Iterator[None]:
         previous: Any = sys.getprofile()
         self._chained = previous if callable(previous) else None
-        collecting = gc.isenabled()
-        gc.disable()  # or anyone's finaliser may run in the middle, and be taken for a patch
         sys.setprofile(self._on_event)
         try:
-            yield
+            with no_garbage_collection():  # or anyone's finaliser may run in the middle, and be taken for a patch
+                yield
         finally:
             if sys.getprofile() != self._on_event:
                 self._recorder.refuse("a profiler took over while it was being recorded")
             sys.setprofile(self._chained)
             if self._chained is None and hasattr(previous, "enable"):  # cProfile, which cannot be called
                 previous.enable()
-            if collecting:
-                gc.enable()
 
     def _on_event(self, frame: FrameType, event: str, arg: Any) -> None:
         if self._chained is not None:

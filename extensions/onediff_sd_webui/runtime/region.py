@@ -14,7 +14,7 @@ from torch.nn.modules import module as module_globals
 
 from ..engines.cuda_graphs import release_captures
 from ..engines.program import Program
-from ..graph.compat import another_tracer_is_active, autocast_state
+from ..graph.modes import another_tracer_is_active, autocast_state
 from ..graph.nodes import Ineligible
 from ..graph.record import Recorder
 from .forwards import StandIn, is_own_forward
@@ -29,6 +29,7 @@ from .verify import can_verify, tolerance_for, verify
 MAX_VARIANTS = 64
 MAX_SCALAR_VARIANTS = 8  # for calls that differ only in plain arguments
 MAX_FRUITLESS_RECORDINGS = 8  # in a row, before a region rests
+REST_AFTER_FAILURE = 8  # calls
 _CHANGING_STATE = "its attributes keep changing from call to call"
 
 _thread = threading.local()
@@ -71,8 +72,8 @@ class Region(StandIn):
         with self._lock:
             try:
                 call, found = self.look_up(args, kwargs)
-            except Ineligible as refusal:
-                found = refusal.with_traceback(None)
+            except Exception as error:
+                found = _failure(error)
             if found is None:
                 return self._record(call)
             if isinstance(found, Variant):
@@ -80,11 +81,11 @@ class Region(StandIn):
                     result = found(call.inputs, call.reachable)
                 except Exception as error:  # graphs are pure, so eager can still answer, or raise an error of its own
                     found = _failure(error)
+                    self._rest = (REST_AFTER_FAILURE, found)
+                    self._free_memory()
                 else:
                     count("graph_calls")
                     return result
-        if isinstance(found, _OutOfMemory):
-            self._free_memory()
         self._note_eager(found)
         return self.__wrapped__(*args, **kwargs)
 
@@ -220,17 +221,13 @@ class Region(StandIn):
         self.shared.tell_eager(self.name, reason)
 
 
-class _OutOfMemory(_Unsettled):
-    pass
-
-
 def _failure(error: Exception) -> Ineligible:
     """A reason without the traceback, whose frames would keep a step's tensors alive."""
     if isinstance(error, Ineligible):
         error.__context__ = None
         return error.with_traceback(None)
     if isinstance(error, (torch.cuda.OutOfMemoryError, MemoryError)):
-        return _OutOfMemory("its graph ran out of memory")
+        return _Unsettled("its graph ran out of memory")
     return Ineligible(f"its graph failed ({type(error).__name__}: {error})")
 
 

@@ -26,6 +26,7 @@ HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 _TENSOR_TABLES = ("_parameters", "_buffers")
 _MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 _MISSING = object()
+_EMPTY: dict[str, Any] = {}  # one for all modules: the check is bound by how much memory it touches
 _Place = tuple[Any, Any, str]  # a container, a key, and a path to show to the user
 
 _describe_tensor = operator.attrgetter("dtype", "shape", "device")
@@ -248,7 +249,8 @@ class Snapshot:
         copy = {
             name: anything if name in unread or isinstance(item, Tensor) else item for name, item in attributes.items()
         }
-        copy.update({name: dict(attributes[name]) for name in ("_modules", *hooks)})
+        copy.update({name: dict(attributes[name]) or _EMPTY for name in ("_modules", *hooks)})
+        copy.update({name: _EMPTY for name in _TENSOR_TABLES if not attributes[name]})
         self._live_dicts.append(attributes)
         self._dict_copies.append(copy)
         self._compared.update({id(table): table for table in (attributes, attributes["_modules"])})
@@ -260,7 +262,8 @@ class Snapshot:
         self.fingerprint.extend(tuple(attributes[name]) for name in hooks)
         yield from self._items(attributes["_modules"], list(attributes["_modules"]), path)
         for name in _TENSOR_TABLES:
-            self._measure(attributes[name])
+            if attributes[name]:
+                self._measure(attributes[name])
             yield from self._items(attributes[name], list(attributes[name]), path)
 
     def _places_in_class(self, kind: type) -> Iterator[_Place]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..engines.program import Program
 from ..engines.replay import Replay
-from ..graph.compat import plain_torch
+from ..graph.modes import plain_torch
 from .reporting import count
 from .shared import Shared
 from .structure import Outline, rebuild

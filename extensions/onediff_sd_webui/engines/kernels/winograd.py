@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...graph.ops import Kind, define
-from .products import product
 from .scratch import Scratch, borrow_scratch
 
 # For the interpolation points 0, 1, -1, 2, -2 and infinity.
@@ -62,13 +61,18 @@ def winograd_filters(weight: Tensor) -> Tensor:
     return _transform_filters(weight, weight.new_empty(36, *weight.shape[:2]))
 
 
+def _for_each_tile(transform: Tensor, tiles: Tensor, out: Tensor) -> Tensor:
+    """Many small products, each inside the processor's cache, are quicker than one long thin one."""
+    return torch.bmm(transform.expand(len(tiles), -1, -1), tiles, out=out)
+
+
 def _convolve_tiles(tiles: Tensor, weight: Tensor, filters: Tensor | None, scratch: Scratch) -> Tensor:
-    """6x6 tiles of the input become 4x4 tiles of the output, as 16 x outputs x tiles."""
+    """6x6 tiles of the input become 4x4 tiles of the output."""
     to_points, _, from_points = _transforms()
-    count, (outputs, inputs) = math.prod(tiles.shape[2:5]), weight.shape[:2]
-    gathered = scratch("first", *tiles.shape).copy_(tiles).view(36, -1)
-    points = torch.mm(to_points, gathered, out=scratch("second", *gathered.shape)).view(36, count, inputs)
-    mixed = scratch("first", 36, outputs, count)
+    count, (outputs, inputs) = math.prod(tiles.shape[:3]), weight.shape[:2]
+    gathered = scratch("first", *tiles.shape).copy_(tiles).view(count, 36, inputs)
+    points = _for_each_tile(to_points, gathered, scratch("second", count, 36, inputs)).transpose(0, 1)
+    mixed = scratch("first", 36, count, outputs)
     step = max(1, FILTER_BLOCK // inputs)
     for start in range(0, outputs, step):
         part = slice(start, start + step)
@@ -76,10 +80,11 @@ def _convolve_tiles(tiles: Tensor, weight: Tensor, filters: Tensor | None, scrat
             transformed = _transform_filters(weight[part], scratch("filters", 36, len(weight[part]), inputs))
         else:
             transformed = filters[:, part]
-        # The filters go first: oneDNN repacks its second operand on each call, and the tiles are the smaller.
-        for out, point_filters, point_tiles in zip(mixed[:, part], transformed, points, strict=True):
-            out.copy_(product(point_filters, point_tiles, None))
-    return torch.mm(from_points, mixed.view(36, -1), out=scratch("second", 16, outputs * count))
+        if step >= outputs:
+            torch.bmm(points, transformed.mT, out=mixed)
+        else:  # torch is slow to write a batched product into part of a tensor
+            mixed[:, :, part] = torch.bmm(points, transformed.mT)
+    return _for_each_tile(from_points, mixed.transpose(0, 1), scratch("second", count, 16, outputs))
 
 
 @define(Kind.PRODUCT)
@@ -89,17 +94,17 @@ def winograd_conv(x: Tensor, weight: Tensor, filters: Tensor | None, bias: Tenso
     height, width = height + 2 * padding - 2, width + 2 * padding - 2
     down, across = math.ceil(height / 4), math.ceil(width / 4)
     margins = (0, 0, padding, padding + 4 * across - width, padding, padding + 4 * down - height)
-    tiles = functional.pad(x.permute(0, 2, 3, 1), margins).unfold(1, 6, 4).unfold(2, 6, 4).permute(4, 5, 0, 1, 2, 3)
+    tiles = functional.pad(x.permute(0, 2, 3, 1), margins).unfold(1, 6, 4).unfold(2, 6, 4).permute(0, 1, 2, 4, 5, 3)
     result = x.new_empty(batch, down, 4, across, 4, len(weight))
     rows = max(1, TILES_PER_BLOCK // across)
     images = max(1, rows // down)
     with borrow_scratch() as scratch:
         for image, row in itertools.product(range(0, batch, images), range(0, down, rows)):
-            block = tiles[:, :, image : image + images, row : row + rows]
-            out = result[image : image + images, row : row + rows].permute(2, 4, 5, 0, 1, 3)
-            pixels = _convolve_tiles(block, weight, filters, scratch).view(out.shape)
+            block = (slice(image, image + images), slice(row, row + rows))
+            out = result[block].transpose(2, 3)
+            pixels = _convolve_tiles(tiles[block], weight, filters, scratch).view(out.shape)
             if bias is None:
                 out.copy_(pixels)
             else:
-                torch.add(pixels, bias[:, None, None, None], out=out)
+                torch.add(pixels, bias, out=out)
     return result.view(batch, 4 * down, 4 * across, -1)[:, :height, :width].contiguous().permute(0, 3, 1, 2)

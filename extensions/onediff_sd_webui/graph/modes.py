@@ -1,13 +1,14 @@
-"""The differences between torch 2.1 and later releases."""
+"""The ambient state around a call: autocast, gradients, tracers and the garbage collector."""
 
 from __future__ import annotations
 
 import contextlib
+import gc
 from collections.abc import Iterator
 
 import torch
 
-if hasattr(torch, "get_autocast_dtype"):
+if hasattr(torch, "get_autocast_dtype"):  # from torch 2.4
 
     def autocast_state() -> dict[str, torch.dtype]:
         """The low precision of each device type on which autocast is on."""
@@ -37,6 +38,17 @@ def plain_torch() -> Iterator[None]:
         for device_type in autocast_state():
             stack.enter_context(torch.autocast(device_type, enabled=False))
         yield
+
+
+@contextlib.contextmanager
+def no_garbage_collection() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def another_tracer_is_active() -> bool:
