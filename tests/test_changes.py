@@ -1,7 +1,10 @@
 """Whatever changes about a compiled model, the next call gives the new result."""
 
+import contextvars
 import copy
 import gc
+import os
+import threading
 import types
 import weakref
 
@@ -158,7 +161,7 @@ def test_a_patched_class_or_function_takes_effect(owner, name, replacement, monk
 
 
 class Slotted:
-    __slots__ = ("gain",)
+    __slots__ = ("__weakref__", "gain")
 
 
 class Configured(nn.Module):
@@ -207,6 +210,57 @@ def test_a_container_replaced_by_an_equal_one_is_still_watched():
     by_graph(model, x)
     model.config["gains"][0] = 3.0
     assert by_graph(model, x).tolist() == [6, 6, 6]
+
+
+def test_the_order_of_layers_and_of_a_dict_is_guarded():
+    layers, steps, x = nn.Sequential(nn.ReLU(), nn.Hardswish(), nn.Sigmoid()), {"a": 2, "b": 3}, torch.tensor([-0.9])
+
+    def function(x):
+        for gain in steps.values():
+            x = x * gain + 1
+        return layers(x)
+
+    compiled, results = od.compile(function), set()
+    for table, key in [({0: 0}, 0), (layers._modules, "0"), (steps, "a")]:
+        table[key] = table.pop(key)
+        results.add(by_graph(compiled, x).item())
+        assert compiled(x) == function(x)
+    assert len(results) == 3
+
+
+def test_state_behind_a_property_a_weak_reference_or_a_local_import_is_guarded(monkeypatch):
+    by_property, by_static, target = [1], [1], Slotted()
+    target.gain = 1
+
+    class Indirect(nn.Module):
+        reference = weakref.ref(target)
+        first = property(lambda self: by_property[0])
+        second = staticmethod(lambda: by_static[0])
+
+        def forward(self, x):
+            from math import tau
+
+            return x * self.first * self.second() * self.reference().gain * int(tau)
+
+    model, x = od.compile(Indirect()), torch.ones(1)
+    results = [by_graph(model, x).item()]
+    for change in (by_property.insert, by_static.insert, lambda *_: setattr(target, "gain", 2)):
+        change(0, 2)
+        results.append(by_graph(model, x).item())
+    monkeypatch.setattr("math.tau", 1)
+    assert [*results, by_graph(model, x).item()] == [6, 12, 24, 48, 8]
+
+
+def test_state_that_cannot_be_guarded_keeps_a_call_eager(monkeypatch, caplog):
+    local, variable = threading.local(), contextvars.ContextVar("gain")
+    readers = [lambda x: x * local.gain, lambda x: x * variable.get(), lambda x: x * int(os.environ["GAIN"])]
+    compiled = [od.compile(reader) for reader in readers]
+    for gain in (2, 3):
+        local.gain = gain
+        variable.set(gain)
+        monkeypatch.setenv("GAIN", str(gain))
+        assert [each(torch.ones(1)).item() for each in compiled] == [gain] * 3
+    assert caplog.text.count("cannot be guarded") == 3
 
 
 def test_a_functions_closure_is_guarded():

@@ -3,6 +3,7 @@
 import cProfile
 import itertools
 import random
+import subprocess
 import sys
 import time
 
@@ -19,6 +20,7 @@ from onediff_sd_webui.engines.replay import Replay
 from onediff_sd_webui.graph.nodes import calls
 
 CALLS = 0
+LATEST = torch.zeros(1)
 
 
 def write_through_view(x):
@@ -140,6 +142,7 @@ class WritesABuffer(RemembersATensor):
         lambda: lambda x: x * random.uniform(1, 2),
         lambda: lambda x: x * numpy.random.rand(),
         lambda: lambda x: x * (time.perf_counter_ns() % 1000003),
+        lambda: lambda x, draw=numpy.random.rand: x * draw(),
         lambda: counts_in_a_global,
         lambda: make_counter(itertools.count(1)),
         Counts,
@@ -153,6 +156,25 @@ def test_chance_and_state_give_a_new_result_on_every_call(make):
         results = {tuple(compiled(torch.ones(64)).tolist()) for _ in range(40)}
     assert (len(results), moved.graph_calls) == (40, 0)
     assert moved.recordings <= 6
+
+
+def test_a_module_that_is_imported_on_first_use_is_seen():
+    script = """import numpy, torch, onediff_sd_webui as od
+noisy = od.compile(lambda x: x * numpy.random.rand())
+print(len({noisy(torch.ones(1)).item() for _ in range(5)}))"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "5"
+
+
+def test_a_tensor_stored_in_a_global_is_stored_on_every_call():
+    def keep(x):
+        global LATEST
+        LATEST = x + 1
+        return x * 2
+
+    compiled = od.compile(keep)
+    for value in range(4):
+        compiled(torch.full((1,), float(value)))
+        assert LATEST.item() == value + 1
 
 
 def test_a_write_to_an_input_happens():

@@ -94,10 +94,20 @@ class WebUI:
                 [*command, *(flags or ["--api"])], cwd=self.folder, env=environment, stdout=log, stderr=log
             )
         self.client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, auth=auth, trust_env=False)
+        self._wait_for_a_load_other_than(None)
+
+    def reload_ui(self):
+        load = self.client.get("/probe/load").json()
+        with contextlib.suppress(httpx.TransportError):
+            self.client.post("/probe/reload-ui")
+        self._wait_for_a_load_other_than(load)
+
+    def _wait_for_a_load_other_than(self, previous):
         deadline = time.monotonic() + 300
         while self._process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(httpx.TransportError):
-                if self.client.get("/probe/fp16").status_code == 200:
+                response = self.client.get("/probe/load", timeout=5)
+                if response.status_code == 200 and response.json() != previous:
                     return
             time.sleep(0.5)
         self.stop()

@@ -173,6 +173,14 @@ def test_an_unwritable_cache_warns_once_and_costs_no_image(webui):
     assert webui.log.read_text().count("cannot be written") == 1
 
 
+def test_it_works_after_reload_ui(webui):
+    job = {"prompt": "a lighthouse<lora:sd1-A:1>"}
+    before = compare(webui, **job)
+    webui.reload_ui()
+    after = compare(webui, **job)
+    assert (after.counted["compiles"], after.latent_error(before)) == (0, 0)
+
+
 def test_a_restart_reuses_the_cache_and_rebuilds_what_is_damaged(webui):
     folder = webui.data / "kept graphs"
     jobs = [{"checkpoint": f"{family}.safetensors"} for family in FAMILIES]

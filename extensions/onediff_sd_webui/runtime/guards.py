@@ -5,6 +5,8 @@ from __future__ import annotations
 import builtins
 import dis
 import functools
+import importlib.util
+import sys
 import types
 from typing import Any
 
@@ -36,13 +38,18 @@ class Guards:
         tensors = self.snapshot.tensors_if_untouched()
         if tensors is not None:
             return tensors, False
-        changed = self.changed()
+        changed = self._refresh()
         self._update_weights()  # layers may have been added
         return self.snapshot.tensors(), changed
 
-    def changed(self) -> bool:
-        if self.snapshot.tensors_if_untouched() is not None:
-            return False
+    def written_to(self) -> bool:
+        """Whether a call left state behind. Here even an equal tensor in another's place counts."""
+        ids_before = self.snapshot.tensor_ids
+        if self.snapshot.tensors_if_untouched() is None and self._refresh():
+            return True
+        return self.snapshot.tensor_ids != ids_before
+
+    def _refresh(self) -> bool:
         # The old snapshot keeps its objects alive until the comparison is over, so their ids cannot be reused.
         before = self.snapshot
         self._take_snapshot()
@@ -94,24 +101,29 @@ class Guards:
         self._update_weights = self._host.weight_updater([module for _, module in snapshot.modules])
 
     def _add_globals(self, code: types.CodeType, namespace: dict[str, Any], trust: Trust) -> None:
+        reads_data = trust is Trust.MODEL
         for chain in _global_chains(code):
-            scope = namespace
+            if chain[0] not in namespace and hasattr(builtins, chain[0]):
+                continue
+            owner: Any = namespace
             for name in chain:
-                if name not in scope and (scope is not namespace or hasattr(builtins, name)):
+                scope = owner if owner is namespace else vars(owner)
+                if name not in scope and not reads_data:
                     break
-                value = scope.get(name)
-                is_module = isinstance(value, types.ModuleType)
-                if (id(scope), name) not in self._globals_seen and (
-                    trust is Trust.MODEL or is_module or callable(value)
-                ):
+                # A module may compute an attribute, or import it, only when it is asked for.
+                container = scope if name in scope else Attributes(owner)
+                owner = container[name]
+                is_module = isinstance(owner, types.ModuleType)
+                if (id(scope), name) not in self._globals_seen and (reads_data or is_module or callable(owner)):
                     self._globals_seen.add((id(scope), name))
-                    container = scope if name in scope else Attributes(scope)
-                    self.snapshot.add(container, name, name, contents=trust is Trust.MODEL)
+                    self.snapshot.add(container, name, name, contents=reads_data)
                 if not is_module:
                     break
-                if value.__name__ == "numpy.random":  # type: ignore[union-attr]
-                    self.snapshot.unwatchable = "it draws random numbers (numpy.random)"
-                scope = vars(value)
+        for imported in _imports(code, namespace.get("__package__")) if reads_data else ():
+            self.snapshot.add(Attributes(sys.modules), imported, imported)
+            scope = getattr(sys.modules.get(imported), "__dict__", {})
+            for name in filter(scope.__contains__, code.co_names):
+                self.snapshot.add(scope, name, name)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -128,6 +140,17 @@ def _global_chains(code: types.CodeType) -> tuple[tuple[str, ...], ...]:
         elif instruction.opname != "EXTENDED_ARG":
             in_chain = False
     return tuple(dict.fromkeys(chains))
+
+
+@functools.lru_cache(maxsize=4096)
+def _imports(code: types.CodeType, package: str | None) -> tuple[str, ...]:
+    """The modules that the code imports for itself, whose contents it then reads through local names."""
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    return tuple(
+        importlib.util.resolve_name("." * level.argval + instruction.argval, package)
+        for level, instruction in zip(instructions, instructions[2:], strict=False)
+        if instruction.opname == "IMPORT_NAME"
+    )
 
 
 def _innermost(function: Any) -> Any:

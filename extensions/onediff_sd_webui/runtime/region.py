@@ -171,7 +171,7 @@ class Region(StandIn):
 
     def _build(self, call: _Call, recorder: Recorder, expected: Any) -> tuple[Variant, Any]:
         guards = self._current_guards()
-        if guards.changed() or not all(map(operator.is_, guards.snapshot.tensors(), call.reachable)):
+        if guards.written_to():
             self._variants.clear()
             raise _Unsettled(recorder.refusal or "its forward changes attributes or globals")
         guards.refuse_patches()  # again, since the code may have led to more modules

@@ -8,11 +8,15 @@ from __future__ import annotations
 
 import argparse
 import collections
+import contextvars
 import enum
 import functools
+import itertools
 import operator
+import threading
 import types
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -25,6 +29,8 @@ MAX_PLACES = 500_000
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 _TENSOR_TABLES = ("_parameters", "_buffers")
 _MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
+# The standard library's own holders of state, other than the plain containers.
+_HIDDEN_STATE = (Iterator, Collection, threading.local, threading.Event, contextvars.ContextVar, *weakref.ProxyTypes)
 _MISSING = object()
 _EMPTY: dict[str, Any] = {}  # one for all modules: the check is bound by how much memory it touches
 _Place = tuple[Any, Any, str]  # a container, a key, and a path to show to the user
@@ -81,6 +87,8 @@ class Snapshot:
         self._kept_alive: list[Any] = []
         self._sized: list[Any] = []
         self._sizes: list[int] = []
+        self._ordered: list[Any] = []
+        self._key_order: list[Any] = []
         self._objects: list[Any] = []
         self._types: list[type] = []
         self._compared: dict[int, dict[str, Any]] = {}
@@ -89,7 +97,7 @@ class Snapshot:
         # Tensors are fetched for each call and never held, so a replaced or offloaded weight is freed.
         self._tensor_containers: list[Any] = []
         self._tensor_keys: list[Any] = []
-        self._tensor_ids: list[int] = []
+        self.tensor_ids: list[int] = []
         self._tensor_descriptions: list[Any] = []
         self._slot_of: dict[int, int] = {}
         self._root: nn.Module | None = None
@@ -103,9 +111,10 @@ class Snapshot:
             untouched = (
                 self._dict_copies == self._live_dicts
                 and list(map(len, self._sized)) == self._sizes
+                and list(itertools.chain.from_iterable(self._ordered)) == self._key_order
                 and all(map(operator.is_, map(operator.getitem, self._containers, self._keys), self._values))
                 and list(map(type, self._objects)) == self._types
-                and list(map(id, tensors)) == self._tensor_ids
+                and list(map(id, tensors)) == self.tensor_ids
                 and all(map(operator.eq, map(_describe_tensor, tensors), self._tensor_descriptions))
             )
         except Exception:  # a missing key, or a new value that cannot be compared
@@ -169,13 +178,20 @@ class Snapshot:
         self._sized.append(container)
         self._sizes.append(len(container))
 
+    def _entries(self, table: dict[Any, Any], path: str) -> list[_Place]:
+        """For a dict that code may loop over, so that its order counts."""
+        if len(table) > 1:
+            self._ordered.append(table)
+            self._key_order.extend(table)
+        return self._items(table, list(table), path)
+
     def _add_tensor(self, container: Any, key: Any, tensor: Tensor) -> None:
-        first_slot = self._slot_of.setdefault(id(tensor), len(self._tensor_ids))
+        first_slot = self._slot_of.setdefault(id(tensor), len(self.tensor_ids))
         description = _describe_tensor(tensor)
         self.fingerprint.append((key, first_slot, type(tensor), description))
         self._tensor_containers.append(container)
         self._tensor_keys.append(key)
-        self._tensor_ids.append(id(tensor))
+        self.tensor_ids.append(id(tensor))
         self._tensor_descriptions.append(description)
 
     def _items(self, container: Any, keys: Iterable[Any], path: str) -> list[_Place]:
@@ -188,26 +204,25 @@ class Snapshot:
             yield from self._places_in_module(value, path)
         elif isinstance(value, type):
             yield from self._places_in_class(value)
-        elif isinstance(value, StandIn):
-            yield (without_stand_ins(value),), 0, path
-        elif isinstance(value, types.MethodType):
-            yield from self._items((value.__func__, value.__self__), (0, 1), "")
         elif isinstance(value, types.FunctionType):
             yield from self._places_in_function(value)
-        elif isinstance(value, functools.partial):
-            yield from self._items((value.func, value.args, value.keywords), (0, 1, 2), path)
+        elif (parts := _parts_of_wrapper(value)) is not None:
+            yield from self._items(parts, range(len(parts)), path)
         elif isinstance(value, (set, frozenset, bytearray)) or hasattr(type(value), "__array_interface__"):
             contents = _Contents(value)
             self._hold(contents, None, contents[None])
             self.fingerprint.append(contents[None])
         elif isinstance(value, (dict, list, tuple, collections.deque)):
             self._measure(value)
-            yield from self._items(value, list(value) if isinstance(value, dict) else range(len(value)), path)
+            yield from (
+                self._entries(value, path) if isinstance(value, dict) else self._items(value, range(len(value)), path)
+            )
             if hasattr(value, "__dict__") and not is_library(type(value).__module__):
                 yield from self._places_in_object(value, path)
         elif self._is_opaque(value):
             self.fingerprint.append(id(value))
-            if isinstance(value, Iterator) or type(value).__module__.startswith("numpy.random"):
+            origin = type(value).__module__
+            if is_library(origin) and (isinstance(value, _HIDDEN_STATE) or origin.startswith("numpy.random")):
                 self.unwatchable = f"it can reach a {type(value).__name__}, whose state cannot be guarded ({path})"
         else:
             yield from self._places_in_object(value, path)
@@ -260,7 +275,7 @@ class Snapshot:
             skipped |= {"forward"}
         yield from self._places_in_object(module, path, skipped)
         self.fingerprint.extend(tuple(attributes[name]) for name in hooks)
-        yield from self._items(attributes["_modules"], list(attributes["_modules"]), path)
+        yield from self._entries(attributes["_modules"], path)
         for name in _TENSOR_TABLES:
             if attributes[name]:
                 self._measure(attributes[name])
@@ -293,6 +308,23 @@ class Snapshot:
         for defaults in (function.__defaults__, function.__kwdefaults__):
             if defaults and any(type(item) not in PLAIN_TYPES for item in _values_of(defaults)):
                 yield (defaults,), 0, function.__name__
+
+
+def _parts_of_wrapper(value: Any) -> tuple[Any, ...] | None:
+    """What a thin, immutable wrapper stands for."""
+    if isinstance(value, StandIn):
+        return (without_stand_ins(value),)
+    if isinstance(value, types.MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, types.BuiltinMethodType):  # such as `options.get`, or numpy's `rand`
+        return value.__qualname__, value.__self__
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, (staticmethod, classmethod)):
+        return (value.__func__,)
+    if isinstance(value, property):
+        return (value.fget,)
+    return (value(),) if isinstance(value, weakref.ref) else None
 
 
 def _values_of(container: Any) -> Iterable[Any]:

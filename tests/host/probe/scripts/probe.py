@@ -1,11 +1,13 @@
 """A test extension: shows the latents and the UNet's state, and stands in for a GPU's precision or for a patch."""
 
 import contextlib
+import uuid
 
 import gradio
 import torch
 from modules import devices, script_callbacks, scripts, shared
 
+LOAD = uuid.uuid4().hex
 latest = {}
 
 
@@ -114,6 +116,8 @@ def state():
 def add_routes(_demo, app):
     app.add_api_route("/probe", state)
     app.add_api_route("/probe/fp16", has_fp16)
+    app.add_api_route("/probe/load", lambda: LOAD)
+    app.add_api_route("/probe/reload-ui", shared.state.request_restart, methods=["POST"])
 
 
 script_callbacks.on_app_started(add_routes)
