@@ -71,7 +71,7 @@ class Guards:
             if module is not self._module:
                 for table in HOOK_TABLES:
                     for hook in vars(module)[table].values():
-                        raise Patched(f"of a hook ({describe_callable(self._host, hook)})", path)
+                        raise Patched(f"it has a hook ({describe_callable(self._host, hook)})", path)
             # Extensions replace the `_forward` behind ldm's checkpointing as often as `forward` itself.
             for name in ("forward", "_forward"):
                 self._refuse_replaced(module, name, path)
@@ -86,7 +86,7 @@ class Guards:
         if own is None or (module is self._module and name == "forward") or is_own_forward(module, own, name):
             return
         if not self._host.wraps_without_effect(module, own):
-            raise Patched(f"a forward was replaced ({describe_callable(self._host, own)})", path)
+            raise Patched(f"its forward was replaced ({describe_callable(self._host, own)})", path)
 
     def _take_snapshot(self) -> None:
         self.snapshot = snapshot = Snapshot(self._host)

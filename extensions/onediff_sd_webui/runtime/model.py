@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from ..graph.nodes import Ineligible
 from .forwards import is_own_forward
 from .guards import describe_callable
 from .region import Region
@@ -52,8 +51,9 @@ class CompiledModel:
             return
         if current is not None and not is_own_forward(module, current):
             # Left alone: it could only run eagerly, and wrappers that wrap each other end in endless recursion.
-            reason = Ineligible(f"a forward was replaced ({describe_callable(self.shared.host, current)})")
-            self.shared.tell_eager(region.name, reason)
+            cause = f"its forward was replaced ({describe_callable(self.shared.host, current)})"
+            way = "block by block" if module is self.module else "eagerly"
+            self.shared.tell(cause, f"{region.name} runs {way} because {cause}")
             return
         # Other code may have put back a bound method, or a region that it found there and that is no longer in use.
         region.function = current.function if isinstance(current, Region) else current

@@ -28,8 +28,8 @@ class Shared:
             notify(message)
 
     def tell_eager(self, name: str, reason: Ineligible) -> None:
-        place = f" at {reason.path}" if isinstance(reason, Patched) and reason.path else ""
-        self.tell(str(reason), f"{name} runs eagerly because {reason}{place}")
+        part = f"{name}.{reason.path}" if isinstance(reason, Patched) and reason.path else name
+        self.tell(str(reason), f"{part} runs eagerly because {reason}")
 
     def tell_again(self) -> None:
         self._told.clear()
