@@ -7,4 +7,4 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "extensions"))  
 
 from onediff_sd_webui.webui.extension import load
 
-OneDiffScript = load()
+OneDiff, AlwaysOn, Positional = load()

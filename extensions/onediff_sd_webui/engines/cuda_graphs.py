@@ -42,13 +42,17 @@ class CapturePool:
         # Oldest first. Weak, so that dropping a model frees its captures.
         self._members: weakref.WeakKeyDictionary[CapturedRoutine, None] = weakref.WeakKeyDictionary()
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._members
+
     def sibling(self) -> Any:
         """Any live graph. A pool dies with its last graph, and its handle must not be used after that."""
         return next((member.capture.graph for member in list(self._members) if member.capture), None)
 
     def has_room_for(self, scratch_bytes: int) -> bool:
         """Windows drivers spill into RAM rather than fail, so an out-of-memory error cannot be the test."""
-        if not self._members:
+        if self.is_empty:
             self.scratch_bytes = 0
         # The warm-up needs the whole of it, and the pool then grows by what it lacks.
         needed = max(scratch_bytes, 2 * scratch_bytes - self.scratch_bytes) + SPARE_BYTES
@@ -67,7 +71,7 @@ class CapturePool:
 
     def release(self, unless_free_bytes: float = math.inf) -> None:
         with self.lock:
-            if not self._members or self.device.free_bytes() >= unless_free_bytes:
+            if self.is_empty or self.device.free_bytes() >= unless_free_bytes:
                 return
             self.device.return_cached_memory()
             if self.device.free_bytes() < unless_free_bytes:
@@ -90,6 +94,11 @@ def pool_for(device: torch.device) -> CapturePool:
 def release_captures(unless_free_bytes: float = math.inf) -> None:
     for pool in list(_pools.values()):
         pool.release(unless_free_bytes)
+
+
+def captured_bytes() -> int:
+    """An estimate of the memory that the pools hold."""
+    return sum(pool.scratch_bytes for pool in list(_pools.values()) if not pool.is_empty)
 
 
 class CapturedRoutine:

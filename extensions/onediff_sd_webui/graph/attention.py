@@ -7,19 +7,18 @@ would change from run to run. The function runs untouched; only what lies betwee
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.nn import functional
 
-from .canonical import Call
 from .nodes import Spec, add_call, spec
+
+_SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
 
 
 @dataclass
 class AttentionSpan:
-    projections: tuple[Tensor, Tensor, Tensor]  # the weights of to_q, to_k and to_v
+    projections: tuple[Tensor, Tensor, Tensor]  # the weights for Q, K and V: linear layers, or 1x1 convolutions
     output_projection: Tensor
     heads: int
     upcast: bool
@@ -29,23 +28,22 @@ class AttentionSpan:
     def is_open(self) -> bool:
         return len(self._projected) == 3
 
-    def notice(self, call: Call, node: fx.Node) -> None:
-        if call.op.name == "linear":
-            for position, weight in enumerate(self.projections):
-                if call.args[1] is weight and position not in self._projected:
-                    self._projected[position] = node
-                    return
-
-    def is_closed_by(self, function: Any, args: tuple[Any, ...]) -> bool:
-        return function is functional.linear and args[1] is self.output_projection
+    def notice(self, weight: Tensor | None, product: fx.Node) -> None:
+        for position, projection in enumerate(self.projections):
+            if weight is projection and position not in self._projected:
+                self._projected[position] = product
+                return
 
     def close(self, graph: fx.Graph, result: Spec) -> fx.Node:
         """The node for the output projection's input."""
-        q, k, v = (self._split_heads(graph, self._projected.pop(position)) for position in range(3))
+        q, k, v = (self._split_heads(graph, _as_tokens(graph, self._projected.pop(each))) for each in range(3))
         heads_first = spec(q)._replace(shape=(*spec(q).shape[:3], spec(v).shape[3]))
-        mixed = _swap_heads_and_tokens(graph, add_call(graph, "attention", heads_first, q, k, v, None, False, None))
-        merged = add_call(graph, "reshape", spec(mixed)._replace(shape=result.shape), mixed, result.shape)
-        return add_call(graph, "cast", result, merged, result.dtype, result.device)
+        attended = add_call(graph, "attention", heads_first, q, k, v, None, False, None)
+        merged = _permute(graph, attended, _SWAP_HEADS_AND_TOKENS)
+        if len(result.shape) == 4:
+            batch, channels, height, width = result.shape
+            merged = _permute(graph, _reshape(graph, merged, (batch, height, width, channels)), (0, 3, 1, 2))
+        return add_call(graph, "cast", result, _reshape(graph, merged, result.shape), result.dtype, result.device)
 
     def _split_heads(self, graph: fx.Graph, node: fx.Node) -> fx.Node:
         if self.upcast:
@@ -53,11 +51,22 @@ class AttentionSpan:
                 graph, "cast", spec(node)._replace(dtype=torch.float32), node, torch.float32, spec(node).device
             )
         batch, tokens, width = spec(node).shape
-        shape = (batch, tokens, self.heads, width // self.heads)
-        return _swap_heads_and_tokens(graph, add_call(graph, "reshape", spec(node)._replace(shape=shape), node, shape))
+        heads_last = _reshape(graph, node, (batch, tokens, self.heads, width // self.heads))
+        return _permute(graph, heads_last, _SWAP_HEADS_AND_TOKENS)
 
 
-def _swap_heads_and_tokens(graph: fx.Graph, node: fx.Node) -> fx.Node:
-    order = (0, 2, 1, 3)
+def _as_tokens(graph: fx.Graph, node: fx.Node) -> fx.Node:
+    """In a VAE, each pixel is a token."""
+    if len(spec(node).shape) != 4:
+        return node
+    batch, channels, height, width = spec(node).shape
+    return _reshape(graph, _permute(graph, node, (0, 2, 3, 1)), (batch, height * width, channels))
+
+
+def _reshape(graph: fx.Graph, node: fx.Node, shape: tuple[int, ...]) -> fx.Node:
+    return add_call(graph, "reshape", spec(node)._replace(shape=shape), node, shape)
+
+
+def _permute(graph: fx.Graph, node: fx.Node, order: tuple[int, ...]) -> fx.Node:
     shape = tuple(spec(node).shape[axis] for axis in order)
     return add_call(graph, "permute", spec(node)._replace(shape=shape), node, order)

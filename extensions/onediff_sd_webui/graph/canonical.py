@@ -26,7 +26,7 @@ def _names(text: str) -> frozenset[str]:
 _METADATA = _names(
     """shape size dim ndim ndimension numel nelement dtype device layout is_cuda is_cpu is_meta is_mps is_sparse
     is_nested is_quantized is_floating_point is_complex element_size get_device type result_type __len__
-    is_contiguous stride"""
+    is_contiguous stride grad _has_compatible_shallow_copy_type"""
 )
 _RESHAPES = _names("view view_as reshape reshape_as flatten unflatten squeeze unsqueeze _unsafe_view")
 _CASTS = _names(
@@ -56,6 +56,10 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 def reads_metadata(function: Any, result: Any) -> bool:
     return not isinstance(result, Tensor) and name_of(function) in _METADATA
+
+
+def is_cast(function: Any) -> bool:
+    return name_of(function) in _CASTS
 
 
 def writes_first_argument(function: Any, kwargs: dict[str, Any]) -> bool:

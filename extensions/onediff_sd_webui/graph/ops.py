@@ -108,6 +108,8 @@ def gelu(x: Tensor, approximate: str) -> Tensor:
 
 @define(Kind.PRODUCT)
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None) -> Tensor:
+    # With any other last stride, torch picks the kernel that holds the whole matrix of scores.
+    q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
     return functional.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale)
 
 

@@ -11,16 +11,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
 
 from .attention import AttentionSpan
-from .canonical import Call, canonical, name_of, reads_metadata, tensors_in, writes_first_argument
+from .canonical import Call, canonical, is_cast, name_of, reads_metadata, tensors_in, writes_first_argument
 from .modes import autocast_state
-from .nodes import Ineligible, Spec, add_call, add_placeholder, drop_unused, spec
+from .nodes import Ineligible, Spec, add_call, add_placeholder, drop_unused, is_call, spec
 from .ops import Kind
 
 _PLAIN_ARGUMENTS = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
+_PROJECTIONS = (functional.linear, torch.conv2d)
+_NEW_DATA = "data ="
 
 
 @dataclass
@@ -54,6 +57,7 @@ class Recorder:
         self._find_weight = find_weight
         self._values: dict[int, _Value] = {}
         self._weight_slots: dict[fx.Node, int] = {}
+        self._weights: dict[fx.Node, Tensor] = {}
         self._busy = False
         for tensor in inputs:
             self._bind(tensor, add_placeholder(self._graph, "input", Spec.of(tensor)), _Memory("input"))
@@ -69,6 +73,8 @@ class Recorder:
     def finish(self, outputs: Sequence[Tensor]) -> Recording:
         if self.refusal:
             raise Ineligible(self.refusal)
+        if any(self._values[id(weight)].node is not node for node, weight in self._weights.items()):
+            raise Ineligible("it converts its weights")
         graph = self._graph
         strides = [torch.empty_like(tensor).stride() for tensor in outputs]
         results = [
@@ -111,11 +117,17 @@ class Recorder:
     def _note(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         span = self.attention
         if span is not None and span.is_open:
-            if not span.is_closed_by(function, args):
+            if function in _PROJECTIONS and self._weight_behind(args[1]) is span.output_projection:
+                self._bind(args[0], span.close(self._graph, Spec.of(args[0])), _Memory(None))
+            elif not self._converts_a_weight(function, args):
                 return
-            self._bind(args[0], span.close(self._graph, Spec.of(args[0])), _Memory(None))
 
         if reads_metadata(function, result) or next(tensors_in((args, kwargs, result)), None) is None:
+            return
+        if name_of(function) == _NEW_DATA:
+            self._note_new_data(*args)
+            return
+        if is_cast(function) and args and result is args[0]:
             return
         call = canonical(function, args, kwargs, result)
         if writes_first_argument(function, kwargs):
@@ -123,13 +135,39 @@ class Recorder:
         elif isinstance(result, Tensor):
             node = self._add(call, result)
             self._bind(result, node, self._memory_of(result, call))
-            if span is not None:
-                span.notice(call, node)
+            if span is not None and function in _PROJECTIONS:
+                span.notice(self._weight_behind(call.args[1]), node)
         else:
             whole = self._add(call, None)
             for position, part in enumerate(result):
                 node = add_call(self._graph, "item", Spec.of(part), whole, position)
                 self._bind(part, node, self._memory_of(part, call))
+
+    def _note_new_data(self, weight: Tensor, data: Tensor) -> None:
+        """Some hosts widen a layer's weights for its call and then narrow them again, which leaves them as they were."""
+        if data is weight:
+            return
+        known, node = self._values.get(id(weight)), self._node(data)
+        if known is None or known.memory.owner != "weight" or not is_call(node, "cast") or node.args[0] is not known.node:
+            raise Ineligible("it replaces a tensor's data")
+        original: Any = known.node.args[0] if is_call(known.node, "cast") else None
+        if original and spec(original) == spec(node) and spec(known.node).dtype.itemsize > spec(node).dtype.itemsize:
+            node = original
+        self._bind(weight, node, known.memory)
+
+    def _converts_a_weight(self, function: Any, args: tuple[Any, ...]) -> bool:
+        converts = is_cast(function) or name_of(function) == _NEW_DATA
+        return converts and bool(args) and self._weight_behind(args[0]) is not None
+
+    def _weight_behind(self, tensor: Any) -> Tensor | None:
+        """The weight that this is, or is a converted copy of."""
+        known = self._values.get(id(tensor))
+        if known is None or known.tensor() is not tensor:
+            return tensor if isinstance(tensor, Tensor) and self._find_weight(tensor) is not None else None
+        node: Any = known.node
+        while is_call(node, "cast"):
+            node = node.args[0]
+        return self._weights.get(node)
 
     def _note_write(self, call: Call, target: Tensor, name: str) -> None:
         """Give the target its new value, and make every other view of its memory unusable."""
@@ -192,7 +230,7 @@ class Recorder:
         if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
             raise Ineligible(f"one of its weights is not a plain tensor ({type(tensor).__name__}, {tensor.layout})")
         node = add_placeholder(self._graph, "weight", Spec.of(tensor))
-        self._weight_slots[node] = slot
+        self._weight_slots[node], self._weights[node] = slot, tensor
         return self._bind(tensor, node, _Memory("weight"))
 
     def _node(self, tensor: Tensor) -> fx.Node:

@@ -37,7 +37,7 @@ class DerivedWeights:
 
     @property
     def bytes_held(self) -> int:
-        return sum(entry.value.nbytes for entry in self._entries.values())
+        return sum(entry.value.nbytes for entry in list(self._entries.values()))
 
     def fit_to(self, weights: Sequence[Tensor]) -> None:
         self.budget = max(SMALLEST_BUDGET, int(SHARE_OF_MODEL * sum(weight.nbytes for weight in weights)))

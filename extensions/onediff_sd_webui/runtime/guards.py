@@ -6,6 +6,7 @@ import builtins
 import dis
 import functools
 import importlib.util
+import inspect
 import sys
 import types
 from typing import Any
@@ -164,4 +165,7 @@ def describe_callable(host: Host, function: Any) -> str:
     function = _innermost(function)
     if isinstance(function, types.FunctionType):
         return host.describe(function.__code__, function.__globals__)
+    call = inspect.getattr_static(type(function), "__call__", None)
+    if isinstance(call, types.FunctionType):
+        return host.describe(call.__code__.replace(co_name=type(function).__name__), call.__globals__)
     return f"a {type(function).__name__}"

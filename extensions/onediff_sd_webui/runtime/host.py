@@ -12,6 +12,9 @@ from torch import nn
 
 from ..graph.attention import AttentionSpan
 
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
 _LIBRARIES = {
     *sys.stdlib_module_names,
     "torch",
@@ -48,6 +51,13 @@ class Host:
         """The host's state that can change the computation. Raises Ineligible when no graph may run."""
         return None
 
+    def graph_arguments(self, module: nn.Module | None, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        """A call's arguments without the host's bookkeeping: equivalent ones, for which a graph can stand.
+
+        Raises Ineligible when they carry a patch.
+        """
+        return args, kwargs
+
     def trust(self, code: CodeType, namespace: dict[str, Any], model_packages: Collection[str]) -> Trust:
         name = namespace.get("__name__")
         if str(name).startswith("torch.nn."):
@@ -78,6 +88,3 @@ class Host:
     def weights_version(self) -> Hashable:
         """A value that changes whenever weights may have changed unseen. None means that any call may follow one."""
         return None
-
-    def moves_weights_every_step(self) -> bool:
-        return False

@@ -10,28 +10,17 @@ from torch import nn
 from ..cache.store import cache_folder
 from .forwards import is_own_forward
 from .host import Host
-from .model import CompiledModel
+from .model import ATTRIBUTE, CompiledModel
 from .options import Options, check_backend, parse_options
 from .programs import programs_in
 from .region import Region
 from .shared import Shared
 
 Target = TypeVar("Target", bound=Callable[..., Any])
-_ATTRIBUTE = "_onediff"
-
-
-class _Attachment:
-    """Lives on the module, so that it dies with it. A copy of the module is not compiled."""
-
-    def __init__(self, model: CompiledModel) -> None:
-        self.model = model
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, ()
 
 
 class _Library(Host):
-    ignored_attributes = frozenset({_ATTRIBUTE})
+    ignored_attributes = frozenset({ATTRIBUTE})
 
 
 def compile(target: Target, *, backend: str = "auto", options: Options | Mapping[str, Any] | None = None) -> Target:
@@ -45,10 +34,7 @@ def compile(target: Target, *, backend: str = "auto", options: Options | Mapping
     if not callable(target) or isinstance(target, type):
         raise TypeError(f"compile takes a torch.nn.Module, a method or a function, not {target!r}")
     if isinstance(target, nn.Module):
-        restore(target)
-        model = CompiledModel(target, shared)
-        model.attach()
-        vars(target)[_ATTRIBUTE] = _Attachment(model)
+        CompiledModel(target, shared).attach()
         return target
     function = target.__wrapped__ if isinstance(target, Region) else target
     owner = getattr(function, "__self__", None)
@@ -66,7 +52,7 @@ def restore(target: Target) -> Target:
         target.forget()
         target.shared.derived.release()
         return cast(Target, target.__wrapped__)
-    attachment = vars(target).pop(_ATTRIBUTE, None) if isinstance(target, nn.Module) else None
-    if attachment:
-        attachment.model.release()
+    model = CompiledModel.of(target) if isinstance(target, nn.Module) else None
+    if model is not None:
+        model.release()
     return target

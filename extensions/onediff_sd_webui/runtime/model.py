@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from typing import Any
 
 from torch import nn
 
@@ -10,22 +11,48 @@ from .forwards import is_own_forward
 from .guards import describe_callable
 from .region import Region
 from .shared import Shared
+from .variant import Variant
 
+ATTRIBUTE = "_onediff"
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
 class CompiledModel:
-    """Its regions keep their recordings while detached, so attaching again costs nothing."""
+    """Its regions keep their recordings while detached, so attaching again costs nothing.
 
-    def __init__(self, module: nn.Module, shared: Shared) -> None:
+    It lives on the module until it is released, so that it dies with the module and never keeps one alive.
+    """
+
+    def __init__(self, module: nn.Module, shared: Shared, name: str = "", *, whole: bool = True) -> None:
+        """Without `whole`, only the blocks are compiled."""
+        previous = CompiledModel.of(module)
+        if previous is not None:
+            previous.release()
         self.module = module
         self.shared = shared
+        self.name = name or type(module).__name__
+        self._whole = whole
         self._regions: dict[nn.Module, Region] = {}
+        vars(module)[ATTRIBUTE] = self
+
+    @staticmethod
+    def of(module: nn.Module) -> CompiledModel | None:
+        found = vars(module).get(ATTRIBUTE)
+        return found if isinstance(found, CompiledModel) else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the module is not compiled."""
+        return tuple, ()
+
+    def variants(self, *, whole: bool) -> list[Variant]:
+        """Those of the whole module, or else those of its blocks."""
+        regions = [region for region in list(self._regions.values()) if (region.module is self.module) == whole]
+        return [variant for region in regions for variant in region.variants]
 
     def attach(self) -> None:
         self.shared.derived.fit_to(list(self.module.parameters()))
-        name = type(self.module).__name__
-        parts = {self.module: name, **{block: f"{name}.{path}" for path, block in _blocks(self.module, "")}}
+        parts = {self.module: self.name} if self._whole else {}
+        parts.update({block: f"{self.name}.{path}" for path, block in _blocks(self.module, "")})
         for gone in self._regions.keys() - parts.keys():
             _detach(self._regions.pop(gone))
         for module, part_name in parts.items():
@@ -40,9 +67,18 @@ class CompiledModel:
     def release(self) -> None:
         """Detach, and free the recordings too, even of regions that other code still holds."""
         self.detach()
+        self.forget()
+        self.shared.derived.release()
+        if CompiledModel.of(self.module) is self:
+            del vars(self.module)[ATTRIBUTE]
+
+    def forget(self) -> None:
         for region in self._regions.values():
             region.forget()
-        self.shared.derived.release()
+
+    def forget_graphs(self, keys: Collection[str]) -> None:
+        for region in self._regions.values():
+            region.forget_graphs(keys)
 
     def _attach(self, module: nn.Module, region: Region) -> None:
         region.wake()
@@ -52,7 +88,7 @@ class CompiledModel:
         if current is not None and not is_own_forward(module, current):
             # Left alone: it could only run eagerly, and wrappers that wrap each other end in endless recursion.
             cause = f"its forward was replaced ({describe_callable(self.shared.host, current)})"
-            way = "block by block" if module is self.module else "eagerly"
+            way = "block by block at most" if module is self.module else "eagerly"
             self.shared.tell(cause, f"{region.name} runs {way} because {cause}")
             return
         # Other code may have put back a bound method, or a region that it found there and that is no longer in use.

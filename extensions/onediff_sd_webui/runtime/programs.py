@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import TypeVar
 
 from torch import fx
 
 from .. import passes
+from ..cache.about import About, Subject
 from ..cache.store import DamagedEntry, Store, make_key
 from ..engines import replay
 from ..engines.program import Program
@@ -29,21 +31,22 @@ class Programs:
         self._lock = threading.Lock()
         self._warned = False
 
-    def use(self, graph: fx.Graph, try_out: Callable[[Program], Result]) -> Result:
-        """What `try_out` returns for the graph's program; it raises to reject one. The graph is consumed."""
+    def use(self, graph: fx.Graph, subject: Subject, try_out: Callable[[Program, str], Result]) -> Result:
+        """What `try_out` returns for the graph's program and key; it raises to reject one. The graph is consumed."""
         key = make_key(serialise.content_hash(graph), replay.NAME, passes.identity())
         with self._lock:
             program = self._in_memory.get(key)
         if program is not None:
-            return self._keep(key, program, try_out(program))
+            return self._keep(key, program, try_out(program, key))
 
         damage = None
         try:
             text = self.store.read(key)
             if text is not None:
                 program = Program(serialise.loads(text))
-                result = try_out(program)
+                result = try_out(program, key)
                 count("cache_hits")
+                self.store.touch(key)
                 return self._keep(key, program, result)
         except (DamagedEntry, serialise.MalformedGraph) as error:
             damage = str(error)
@@ -55,11 +58,23 @@ class Programs:
         # Built from the text, so that this start and every later one run the very same program.
         text = serialise.dumps(graph)
         program = Program(serialise.loads(text))
-        result = try_out(program)
+        result = try_out(program, key)
         if damage:
             notify(f"a damaged cache entry was rebuilt ({damage})")
-        self._save(key, text)
+        with self._writing():
+            self.store.write(key, text, About(subject, replay.NAME))
         return self._keep(key, program, result)
+
+    def note_use(self, key: str, label: str = "") -> None:
+        self.store.touch(key)
+        if label:
+            with self._writing(), contextlib.suppress(DamagedEntry):
+                self.store.label(key, label)
+
+    def forget(self, keys: Collection[str]) -> None:
+        with self._lock:
+            for key in keys:
+                self._in_memory.pop(key, None)
 
     def _keep(self, key: str, program: Program, result: Result) -> Result:
         with self._lock:
@@ -69,9 +84,10 @@ class Programs:
                 self._in_memory.popitem(last=False)
         return result
 
-    def _save(self, key: str, text: str) -> None:
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
         try:
-            self.store.write(key, text)
+            yield
         except (OSError, ValueError) as error:
             if not self._warned:
                 self._warned = True

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import operator
 import threading
-from collections.abc import Callable, Hashable
+import time
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +25,7 @@ from .observer import Observer
 from .reporting import count
 from .shared import Shared
 from .structure import Outline, flatten
+from .timing import Timing, timed
 from .variant import Variant
 from .verify import can_verify, tolerance_for, verify
 
@@ -41,7 +44,7 @@ class _Signature(NamedTuple):
 
 
 class _Call(NamedTuple):
-    args: tuple[Any, ...]
+    args: tuple[Any, ...]  # these two as `Host.graph_arguments` gave them
     kwargs: dict[str, Any]
     inputs: list[Tensor]
     reachable: list[Tensor]
@@ -67,27 +70,33 @@ class Region(StandIn):
         self._lock = threading.RLock()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.active or getattr(_thread, "recording", False):
+        if not self.active or getattr(_thread, "is_eager", False):
             return self.__wrapped__(*args, **kwargs)
         with self._lock:
+            start = time.perf_counter()
             try:
                 call, found = self.look_up(args, kwargs)
             except Exception as error:
                 found = _failure(error)
             if found is None:
-                return self._record(call)
+                return self._record(call, args, kwargs)
             if isinstance(found, Variant):
                 try:
-                    result = found(call.inputs, call.reachable)
+                    result = self._run(found, call, guard_seconds=time.perf_counter() - start)
                 except Exception as error:  # graphs are pure, so eager can still answer, or raise an error of its own
                     found = _failure(error)
                     self._rest = (REST_AFTER_FAILURE, found)
                     self._free_memory()
                 else:
-                    count("graph_calls")
+                    self.shared.count_graph_call(found.key)
                     return result
-        self._note_eager(found)
+        self.shared.count_eager_call(self.name, found)
         return self.__wrapped__(*args, **kwargs)
+
+    @property
+    def variants(self) -> list[Variant]:
+        """Safe to read from another thread in the middle of a call."""
+        return [each for each in list(dict.values(self._variants)) if isinstance(each, Variant)]
 
     def look_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Call, Variant | Ineligible | None]:
         """Run the guards. None means that this kind of call has yet to be recorded."""
@@ -99,6 +108,7 @@ class Region(StandIn):
             raise Ineligible("a tracer or another torch mode is active")
         if module_globals._global_forward_hooks or module_globals._global_forward_pre_hooks:
             raise Ineligible("a hook is registered for all modules")
+        args, kwargs = self.shared.host.graph_arguments(self.module, args, kwargs)
         inputs, outline = flatten((args, kwargs))
         circumstances = (
             self.shared.host.token(),
@@ -124,6 +134,7 @@ class Region(StandIn):
         else:
             try:
                 self._current_guards().refuse_patches()
+                _refuse_offloaded_weights(self.module, inputs)
             except Ineligible as refusal:
                 found = self._remember(signature, refusal.with_traceback(None))
         return _Call(args, kwargs, inputs, reachable, signature), found
@@ -138,35 +149,59 @@ class Region(StandIn):
             self._guards = None
             self._variants.clear()
 
+    def forget_graphs(self, keys: Collection[str]) -> None:
+        with self._lock:
+            for signature, outcome in list(self._variants.items()):
+                if isinstance(outcome, Variant) and outcome.key in keys:
+                    del self._variants[signature]
+
     def _current_guards(self) -> Guards:
         if self._guards is None:
             is_forward = self.module is not None and is_own_forward(self.module, self)
             self._guards = Guards(self.shared.host, self.module, None if is_forward else self.function)
         return self._guards
 
-    def _record(self, call: _Call) -> Any:
+    def _run(self, variant: Variant, call: _Call, guard_seconds: float) -> Any:
+        timing = variant.timing
+        if timing is None or timing.is_complete:
+            return variant(call.inputs, call.reachable)
+        if timing.eager is None:  # now, before a capture takes its memory
+            variant.timing = None  # so that if eager fails, it is not tried again
+            with _all_regions_eager():
+                _, timing.eager = timed(lambda: self.__wrapped__(*call.args, **call.kwargs), call.inputs)
+            variant.timing = timing
+        result, seconds = timed(lambda: variant(call.inputs, call.reachable), call.inputs)
+        timing.samples.append(guard_seconds + seconds)
+        return result
+
+    def _record(self, call: _Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.shared.compiling = self.name
+        try:
+            return self._record_and_build(call, args, kwargs)
+        finally:
+            self.shared.compiling = None
+
+    def _record_and_build(self, call: _Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         guards = self._current_guards()
         recorder = Recorder(call.inputs, guards.snapshot.slot_of)
         count("recordings")
-        _thread.recording = True
-        try:
-            with recorder.listening(), Observer(self.shared.host, guards, recorder).observing():
-                expected = self.__wrapped__(*call.args, **call.kwargs)
-        finally:
-            _thread.recording = False
+        with _all_regions_eager(), recorder.listening(), Observer(self.shared.host, guards, recorder).observing():
+            expected = self.__wrapped__(*args, **kwargs)
         try:
             variant, result = self._build(call, recorder, expected)
         except Exception as error:
             refusal = _failure(error)
         else:
+            if self.shared.times and all(other.subject != variant.subject for other in self.variants):
+                variant.timing = Timing()
             self._remember(call.signature, variant)
-            count("graph_calls")
+            self.shared.count_graph_call(variant.key)
             return result
         if isinstance(refusal, _Unsettled):
             self._count_fruitless(refusal, weight=3)
         else:
             self._remember(call.signature, refusal)
-        self._note_eager(refusal)
+        self.shared.count_eager_call(self.name, refusal)
         return expected
 
     def _build(self, call: _Call, recorder: Recorder, expected: Any) -> tuple[Variant, Any]:
@@ -189,8 +224,8 @@ class Region(StandIn):
             raise _Unsettled("eager's own result holds NaN or infinity, so no graph can be verified")
         tolerance = tolerance_for(recording.graph)
 
-        def try_out(program: Program) -> tuple[Variant, Any]:
-            variant = Variant(program, recording.weight_slots, outline, self.shared)
+        def try_out(program: Program, key: str) -> tuple[Variant, Any]:
+            variant = Variant(program, key, recording.weight_slots, outline, self.shared)
             result = variant(call.inputs, reachable)
             actual, actual_outline = flatten(result)
             if actual_outline != outline:
@@ -198,7 +233,7 @@ class Region(StandIn):
             verify(actual, outputs, tolerance)
             return variant, result
 
-        return self.shared.programs.use(recording.graph, try_out)
+        return self.shared.programs.use(recording.graph, self.shared.subject, try_out)
 
     def _remember(self, signature: _Signature, outcome: Variant | Ineligible) -> Variant | Ineligible:
         self._variants[signature] = outcome
@@ -216,9 +251,14 @@ class Region(StandIn):
         self.shared.derived.release()
         release_captures()
 
-    def _note_eager(self, reason: Ineligible) -> None:
-        count("eager_calls")
-        self.shared.tell_eager(self.name, reason)
+
+@contextlib.contextmanager
+def _all_regions_eager() -> Iterator[None]:
+    _thread.is_eager = True
+    try:
+        yield
+    finally:
+        _thread.is_eager = False
 
 
 def _failure(error: Exception) -> Ineligible:
@@ -234,3 +274,10 @@ def _failure(error: Exception) -> Ineligible:
 def _refuse_gradients(inputs: list[Tensor], reachable: list[Tensor]) -> None:
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*inputs, *reachable)):
         raise Ineligible("gradients are wanted; call it under torch.no_grad()")
+
+
+def _refuse_offloaded_weights(module: nn.Module | None, inputs: list[Tensor]) -> None:
+    """The host uploads them a layer at a time, where a graph would hold them all at once."""
+    on_a_gpu = not all(tensor.is_cpu for tensor in inputs)
+    if on_a_gpu and module is not None and any(weight.is_cpu and weight.dim() > 1 for weight in module.parameters()):
+        raise Ineligible("some of its weights are offloaded to the CPU")

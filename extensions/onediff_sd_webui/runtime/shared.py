@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+from ..cache.about import Subject
 from ..graph.nodes import Ineligible
 from .derived import DerivedWeights
 from .guards import Patched
 from .host import Host
 from .programs import Programs
-from .reporting import notify
+from .reporting import count, notify
 
 
 class Shared:
-    def __init__(self, host: Host, programs: Programs) -> None:
+    def __init__(self, host: Host, programs: Programs, *, captures: bool = True, times: bool = False) -> None:
         self.host = host
         self.programs = programs
+        self.captures = captures  # whether its graphs may become CUDA graphs
+        self.times = times  # whether they are timed against eager
+        self.subject = Subject()  # what the present calls are for
+        self.compiling: str | None = None  # the name of the region that is being recorded
+        self.keys_used: set[str] = set()
         self.derived = DerivedWeights()
         self._told: dict[str, str] = {}
 
@@ -21,15 +27,21 @@ class Shared:
     def told(self) -> list[str]:
         return list(self._told.values())
 
+    def count_graph_call(self, key: str) -> None:
+        self.keys_used.add(key)
+        count("graph_calls")
+
+    def count_eager_call(self, name: str, reason: Ineligible) -> None:
+        count("eager_calls")
+        part = f"{name}.{reason.path}" if isinstance(reason, Patched) and reason.path else name
+        self.tell(str(reason), f"{part} runs eagerly because {reason}")
+
     def tell(self, cause: str, message: str) -> None:
         """One patch usually touches many blocks on every step, so each cause is told once."""
         if cause not in self._told:
             self._told[cause] = message
             notify(message)
 
-    def tell_eager(self, name: str, reason: Ineligible) -> None:
-        part = f"{name}.{reason.path}" if isinstance(reason, Patched) and reason.path else name
-        self.tell(str(reason), f"{part} runs eagerly because {reason}")
-
-    def tell_again(self) -> None:
+    def start_afresh(self) -> None:
         self._told.clear()
+        self.keys_used.clear()

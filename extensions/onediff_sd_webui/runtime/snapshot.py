@@ -294,11 +294,13 @@ class Snapshot:
         yield from self._items(kind.__bases__, range(len(kind.__bases__)), "")
 
     def _places_in_function(self, function: types.FunctionType) -> Iterator[_Place]:
-        self.fingerprint.append(id(function))
         if is_library(function.__globals__.get("__name__")):
+            self.fingerprint.append(id(function))
             # A library's decorator holds no state of its own, but the function inside it may.
             yield from self._items(vars(function), ["__wrapped__"] if "__wrapped__" in vars(function) else [], "")
         else:
+            # Not by identity: some hosts make their wrappers anew for each job, from the same code and values.
+            self.fingerprint.append((id(function.__code__), id(function.__globals__)))
             self._unopened.append(function)
 
     def _state_of(self, function: types.FunctionType) -> Iterator[_Place]:
@@ -308,6 +310,8 @@ class Snapshot:
         for defaults in (function.__defaults__, function.__kwdefaults__):
             if defaults and any(type(item) not in PLAIN_TYPES for item in _values_of(defaults)):
                 yield (defaults,), 0, function.__name__
+            else:
+                self.fingerprint.append(repr(defaults))
 
 
 def _parts_of_wrapper(value: Any) -> tuple[Any, ...] | None:

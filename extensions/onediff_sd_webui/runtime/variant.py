@@ -12,14 +12,18 @@ from ..graph.modes import plain_torch
 from .reporting import count
 from .shared import Shared
 from .structure import Outline, rebuild
+from .timing import Timing
 
 
 class Variant:
-    def __init__(self, program: Program, weight_slots: list[int], result: Outline, shared: Shared) -> None:
+    def __init__(self, program: Program, key: str, weight_slots: list[int], result: Outline, shared: Shared) -> None:
         def tell_uncaptured(reason: str) -> None:
             shared.tell(reason, f"a graph runs without CUDA graph capture because {reason}")
 
         self.engine = Replay(program, lambda: count("captures"), tell_uncaptured)
+        self.key = key
+        self.subject = shared.subject
+        self.timing: Timing | None = None
         self._weight_slots = weight_slots
         self._result = result
         self._shared = shared
@@ -33,5 +37,5 @@ class Variant:
     def __call__(self, inputs: list[Tensor], reachable: list[Tensor]) -> Any:
         with plain_torch():
             weights, derived = self.weights(reachable)
-            outputs = self.engine(inputs, weights, derived, not self._shared.host.moves_weights_every_step())
+            outputs = self.engine(inputs, weights, derived, self._shared.captures)
         return rebuild(self._result, outputs)

@@ -1,44 +1,85 @@
-"""Reads the optional dict that an API caller passes in `script_args`."""
+"""What a job asks of OneDiff, and the forms in which API callers say it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from ..runtime.options import check_backend
+from ..runtime.options import BACKENDS
+
+# Settings and clients of SiliconFlow's extension name these, so they are no error.
+ABSENT_BACKENDS = {"oneflow": "oneflow", "inductor": "inductor", "nexfort": "inductor"}
+MAX_LABEL_LENGTH = 255
+_KEYS = ("enabled", "backend")
+
+
+class BadRequest(ValueError):
+    """The message names the field."""
 
 
 @dataclass(frozen=True)
 class Request:
     enabled: bool = True
     backend: str | None = None  # None: as in Settings
+    # The arguments of `onediff_diffusion_model`.
+    quantization: bool = False
+    label_to_load: str = ""
+    label_to_save: str = ""
+    always_recompile: bool = False
 
 
-def given_arguments(script: Any, p: Any) -> list[Any]:
-    """What the caller really sent.
+def check_backend(backend: object) -> None:
+    if backend not in (*BACKENDS, *ABSENT_BACKENDS):
+        raise BadRequest(f"unknown backend {backend!r}; the backends are: {', '.join(BACKENDS)}")
+
+
+def take_arguments(script: Any, p: Any) -> list[Any]:
+    """What the API caller really sent to a dropdown script.
 
     The API splices `script_args` into one list for all scripts, whatever its length, and then cuts our share out by
     position. So the share may hold another script's values, and only the list's growth tells how many are ours.
+    Later scripts get their own places back.
     """
-    if not getattr(p, "is_api", False):
-        return []
+    share = script.args_to - script.args_from
     usual_length = max(1, *(each.args_to or 0 for each in p.scripts.scripts))
-    given = len(p.script_args) - usual_length + script.args_to - script.args_from
-    return list(p.script_args[script.args_from : script.args_from + max(given, 0)])
+    given = slice(script.args_from, script.args_from + max(0, len(p.script_args) - usual_length + share))
+    arguments = list(p.script_args[given])
+    if isinstance(p.script_args, list):
+        p.script_args[given] = [None] * share
+    return arguments
 
 
-def parse_request(arguments: list[Any]) -> Request:
+def parse_request(arguments: Sequence[Any], field: str) -> Request:
     if not arguments:
         return Request()
     if len(arguments) > 1 or not isinstance(arguments[0], dict):
-        raise ValueError('script_args must be empty or hold one object, such as [{"enabled": true}]')
-    valid = [field.name for field in fields(Request)]
+        raise BadRequest(f'{field} must hold one object, such as [{{"enabled": true}}]')
     for key in arguments[0]:
-        if key not in valid:
-            raise ValueError(f"unknown key {key!r} in script_args; the keys are: {', '.join(valid)}")
+        if key not in _KEYS:
+            raise BadRequest(f"unknown key {key!r} in {field}; the keys are: {', '.join(_KEYS)}")
     request = Request(**arguments[0])
     if not isinstance(request.enabled, bool):
-        raise ValueError(f"enabled must be true or false, not {request.enabled!r}")
+        raise BadRequest(f"enabled must be true or false, not {request.enabled!r}")
     if request.backend is not None:
         check_backend(request.backend)
     return request
+
+
+def parse_positional_request(arguments: Sequence[Any]) -> Request:
+    """As SiliconFlow's extension reads them: flags by their truth, and nothing after the fourth."""
+    quantization, to_load, to_save, always_recompile, *_ = (*arguments, None, None, None, None)
+    return Request(
+        quantization=bool(quantization),
+        label_to_load="" if to_load == "None" else _label(to_load, "script_args[1], the cache to load,"),
+        label_to_save=_label(to_save, "script_args[2], the name to save under,"),
+        always_recompile=bool(always_recompile),
+    )
+
+
+def _label(value: Any, field: str) -> str:
+    if not value:
+        return ""
+    if not isinstance(value, str) or len(value) > MAX_LABEL_LENGTH:
+        raise BadRequest(f"{field} must be a text of at most {MAX_LABEL_LENGTH} characters")
+    return value.encode(errors="replace").decode()  # JSON can carry half a character, which no reply could

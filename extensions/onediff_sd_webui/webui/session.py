@@ -1,127 +1,150 @@
-"""Keeps the UNet compiled while a OneDiff job samples, and untouched at all other times."""
+"""Decides which of the WebUI's jobs are compiled, and leaves the models untouched at all other times."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import dataclasses
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import nn
+from fastapi import HTTPException
+from modules import extra_networks, processing, sd_models, shared
 
-from ..engines import replay
-from ..engines.cuda_graphs import release_captures
-from ..runtime.model import CompiledModel
-from ..runtime.options import BACKENDS
-from ..runtime.programs import programs_in
-from ..runtime.reporting import Stats, notify, stats
-from ..runtime.shared import Shared
-from . import settings
-from .a1111 import A1111
-from .request import Request
+from ..runtime.reporting import notify
+from . import infotext, settings
+from .adapter import Adapter, Offloading
+from .job import Job
+from .parts import Parts
+from .patching import wrapped
+from .request import BadRequest, Request, parse_request
+from .swaps import Swaps
 
-INFOTEXT_KEY = "OneDiff"
-_DECODER_VALUES_PER_LATENT_PIXEL = 64 * 2048  # a generous guess at the VAE decoder's peak
+ALWAYS_ON_TITLE = "OneDiff Always On"
+REQUEST_ATTRIBUTE = "onediff_request"  # on `p`, so that it follows the copies that scripts make
 
 
-@dataclass
-class _Job:
-    p: Any
-    request: Request
-    counted_at_start: Stats = field(default_factory=stats)
-    model: CompiledModel | None = None
-    undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+@contextlib.contextmanager
+def bad_requests_as_422() -> Iterator[None]:
+    try:
+        yield
+    except BadRequest as error:
+        raise HTTPException(422, f"OneDiff: {error}") from None
 
 
 class Session:
-    def __init__(self, host: A1111) -> None:
-        self._host = host
-        self._models: dict[nn.Module, CompiledModel] = {}
-        self._job: _Job | None = None
+    def __init__(self, host: Adapter) -> None:
+        self.host = host
+        self.parts = Parts(host)
+        self.swaps = Swaps(host)
+        self.notices: list[str] = []  # of the latest compiled job
+        self._jobs: list[Job | None] = []  # the innermost last; None for one that runs untouched
+        self._jobs_seen = 0
+        self._patches = contextlib.ExitStack()
+        # No callback marks the end of a job that fails, or an unloading.
+        self._patches.enter_context(wrapped(processing, "process_images_inner", self._around_job))
+        self._patches.enter_context(wrapped(sd_models, "unload_model_weights", self._around_unloading))
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._jobs)
+
+    def process_images(self, p: Any, request: Request) -> Any:
+        seen_before = self._jobs_seen
+        setattr(p, REQUEST_ATTRIBUTE, request)
+        try:
+            processed = processing.process_images(p)
+        finally:
+            delattr(p, REQUEST_ATTRIBUTE)
+        if request.enabled and self._jobs_seen == seen_before:
+            self.notices = ["the job ran untouched because another extension replaced process_images_inner"]
+            notify(self.notices[0])
+        return processed
+
+    def before_step(self, params: Any) -> None:
+        if job := self._job():
+            self.swaps.before_step()
+            job.before_step(params.x, starts_a_pass=params.denoiser.step == 0)
+
+    def after_step(self, _params: Any) -> None:
+        if job := self._job():
+            self.swaps.after_step(job.size_is_new)
+            job.report()
+
+    def on_model_loaded(self, _sd_model: Any) -> None:
+        self.host.weights_may_have_changed()
+        if job := self._job():
+            job.resume()
+        self.parts.free_memory()
+        self.parts.release_discarded()
+
+    def close(self) -> None:
+        self._patches.close()
+        self.parts.release()
+
+    def _job(self) -> Job | None:
+        return self._jobs[-1] if self._jobs else None
+
+    def _around_job(self, process: Callable[..., Any], p: Any, *args: Any, **kwargs: Any) -> Any:
+        self._jobs_seen += 1
+        with bad_requests_as_422():
+            request = self._request_for(p)
+        p.extra_generation_params.pop(infotext.KEY, None)  # the cells of a grid share this dict
+        job = Job(p, request, self.host, self.parts) if request.enabled else None
+        with self._innermost(job), self._compiling(job) if job else self._untouched():
+            return process(p, *args, **kwargs)
+
+    def _request_for(self, p: Any) -> Request:
+        if self._jobs:  # ADetailer filters our scripts out of the jobs that it nests
+            outer = self._job()
+            return dataclasses.replace(outer.request, always_recompile=False) if outer else Request(enabled=False)
+        from_api = _always_on_request(p)  # even if it is overruled, a mistake in it is reported
+        return getattr(p, REQUEST_ATTRIBUTE, None) or from_api or Request(enabled=settings.always_on())
 
     @contextlib.contextmanager
-    def job(self, p: Any, request: Request) -> Iterator[None]:
-        """Attaching waits for the first step, when overrides, checkpoints and other extensions have settled."""
-        outer, self._job = self._job, _Job(p, request)
+    def _innermost(self, job: Job | None) -> Iterator[None]:
+        outer = self._job()
+        if outer:
+            outer.report()
+            outer.suspend()
+        elif job:
+            self.notices = job.notices
+        self._jobs.append(job)
         try:
             yield
         finally:
-            self._job.undo.close()
-            self._job = outer
+            self._jobs.pop()
+            if outer:
+                outer.add_notices(job.notices if job else [])
+                outer.report()
+                outer.resume()
 
-    def before_step(self, params: Any) -> None:
-        job = self._job
-        if job is None:
-            self._free_memory()
-            return
-        if params.denoiser.step == 0:
-            self._host.weights_may_have_changed()
-        # Asked on each step, because the refiner can arrive between any two without a callback.
-        unet = self._host.current_unet()
-        if unet is None:
-            self._tell_once(job, "this model has no UNet that can be compiled, so it runs untouched")
-        elif job.model is None or job.model.module is not unet:
-            self._attach(job, unet)
+    @contextlib.contextmanager
+    def _compiling(self, job: Job) -> Iterator[None]:
+        finished = False
+        try:
+            with wrapped(extra_networks, "activate", self.swaps.around_activation):
+                job.begin()
+                yield
+            finished = not (shared.state.interrupted or shared.state.skipped)
+        finally:
+            job.end()
+            self.swaps.abandon()
+            if not finished or self.host.offloading() is not Offloading.NONE:
+                self.parts.free_memory()
 
-    def after_step(self, _params: Any) -> None:
-        job = self._job
-        if job is None:
-            return
-        now, before = stats(), job.counted_at_start
-        if now.graph_calls == before.graph_calls:
-            engine = "eager"
-        else:
-            engine = replay.NAME if now.eager_calls == before.eager_calls else f"{replay.NAME} (partly eager)"
-        job.p.extra_generation_params[INFOTEXT_KEY] = engine
-        for message in job.model.shared.told if job.model else ():
-            job.p.comment(f"OneDiff: {message}")
+    @contextlib.contextmanager
+    def _untouched(self) -> Iterator[None]:
+        self.parts.free_memory()
+        yield
 
-    def on_model_loaded(self, _sd_model: Any) -> None:
-        self._host.weights_may_have_changed()
-        if self._job is not None:
-            self._job.undo.close()
-            self._job.model = None
-        self._free_memory()
-        for unet in self._models.keys() - set(self._host.loaded_unets()):
-            self._models.pop(unet).release()
-
-    def close(self) -> None:
-        while self._models:
-            self._models.popitem()[1].release()
-        release_captures()
-
-    def _attach(self, job: _Job, unet: nn.Module) -> None:
-        job.undo.close()
-        if job.request.backend is None and settings.backend() not in BACKENDS:
-            self._tell_once(job, f"the engine {settings.backend()!r} named in Settings does not exist; auto is used")
-        programs = programs_in(settings.folder())
-        for other in self._models.values():
-            if other.module is not unet:
-                other.shared.derived.release()
-        if unet not in self._models or self._models[unet].shared.programs is not programs:
-            self._models[unet] = CompiledModel(unet, Shared(self._host, programs))
-        job.model = model = self._models[unet]
-        model.shared.tell_again()
-        job.undo.callback(model.detach)
-        model.attach()
-        decoder = self._host.first_decoder_layer()
-        if decoder is not None:
-            job.undo.callback(decoder.register_forward_pre_hook(_make_room_to_decode).remove)
-
-    def _free_memory(self) -> None:
-        """Recordings stay, since they hold no tensors to speak of."""
-        if self._models:
-            for model in self._models.values():
-                model.shared.derived.release()
-            release_captures()
-
-    def _tell_once(self, job: _Job, message: str) -> None:
-        if f"OneDiff: {message}" not in job.p.comments:
-            job.p.comment(f"OneDiff: {message}")
-            notify(message)
+    def _around_unloading(self, unload: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.parts.free_memory()
+        return unload(*args, **kwargs)
 
 
-def _make_room_to_decode(_layer: nn.Module, args: tuple[Any, ...]) -> None:
-    latents = args[0]
-    pixels = latents.numel() // latents.shape[1]
-    release_captures(unless_free_bytes=pixels * _DECODER_VALUES_PER_LATENT_PIXEL * latents.element_size())
+def _always_on_request(p: Any) -> Request | None:
+    for script in getattr(p.scripts, "alwayson_scripts", ()):
+        if script.name == ALWAYS_ON_TITLE.lower():
+            given = [each for each in (p.script_args or ())[script.args_from : script.args_to] if each is not None]
+            return parse_request(given, f'the args of "{ALWAYS_ON_TITLE}"') if given else None
+    return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 from pathlib import Path
 
 import gradio
@@ -10,22 +11,68 @@ from modules import paths, shared
 from ..cache.store import cache_folder
 from ..runtime.options import BACKENDS
 
+ALWAYS_ON = "onediff_always_on"
 CACHE_FOLDER = "onediff_compiler_caches_path"
 BACKEND = "onediff_compiler_backend"
 
 
 def register() -> None:
     section = ("onediff", "OneDiff")
+    always = shared.OptionInfo(False, "Always on", section=section)
+    shared.opts.add_option(ALWAYS_ON, always.info("compile every job, so that the Script dropdown is free for others"))
     folder = shared.OptionInfo("", "Folder for compiled graphs", component_args=shared.hide_dirs, section=section)
     shared.opts.add_option(CACHE_FOLDER, folder.info("blank = cache/onediff in the WebUI's folder"))
     shared.opts.restricted_opts.add(CACHE_FOLDER)
-    engine = shared.OptionInfo("auto", "Engine", gradio.Radio, {"choices": list(BACKENDS)}, section=section)
-    shared.opts.add_option(BACKEND, engine)
+    shared.opts.add_option(BACKEND, shared.OptionInfo("auto", "Engine", gradio.Radio, _engines, section=section))
 
 
-def folder() -> Path:
-    return cache_folder(str(shared.opts.data.get(CACHE_FOLDER) or ""), Path(paths.data_path, "cache", "onediff"))
+def _engines() -> dict[str, list[str]]:
+    """With the stored one, whatever it is, or gradio 4 would refuse to apply any setting."""
+    return {"choices": list(dict.fromkeys([*BACKENDS, backend()]))}
+
+
+def always_on() -> bool:
+    return bool(shared.opts.data.get(ALWAYS_ON))
 
 
 def backend() -> str:
     return str(shared.opts.data.get(BACKEND) or "auto")
+
+
+def folder_is_hidden() -> bool:
+    return bool(shared.cmd_opts.hide_ui_dir_config)
+
+
+def typed_folder() -> str:
+    return str(shared.opts.data.get(CACHE_FOLDER) or "")
+
+
+def folder() -> Path:
+    return cache_folder(typed_folder(), Path(paths.data_path, "cache", "onediff"))
+
+
+def save_folder(typed: str) -> None:
+    """Raises ValueError with the cause, and then changes nothing."""
+    if folder_is_hidden():
+        raise ValueError("--hide-ui-dir-config forbids changing it")
+    before = typed_folder()
+    try:
+        setattr(shared.opts, CACHE_FOLDER, typed.strip())
+    except (AssertionError, RuntimeError) as error:  # how the host refuses a frozen setting
+        raise ValueError(str(error)) from None
+    try:
+        _try_out(folder())
+        shared.opts.save(shared.config_filename)
+    except (OSError, ValueError) as error:
+        shared.opts.data[CACHE_FOLDER] = before
+        raise ValueError(str(error)) from None
+
+
+def _try_out(candidate: Path) -> None:
+    """A folder that can only be read is of use if it holds something."""
+    str(candidate).encode()  # the host would empty its settings file on a name that UTF-8 cannot express
+    if candidate.exists() and not candidate.is_dir():
+        raise ValueError(f"{candidate} is a file")
+    candidate.mkdir(parents=True, exist_ok=True)
+    if not any(candidate.iterdir()):
+        tempfile.TemporaryFile(dir=candidate).close()

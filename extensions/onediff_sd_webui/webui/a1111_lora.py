@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +33,11 @@ def _wanted(networks: Any) -> tuple[Any, ...]:
     return tuple((net.name, net.te_multiplier, net.unet_multiplier, net.dyn_dim) for net in networks.loaded_networks)
 
 
+def active() -> list[tuple[str, float]]:
+    networks = _networks()
+    return [] if networks is None else [(net.name, net.unet_multiplier) for net in list(networks.loaded_networks)]
+
+
 def _is_functional() -> bool:
     return bool(getattr(shared.opts, "lora_functional", False))
 
@@ -43,7 +49,8 @@ def unmerged_networks() -> tuple[Any, ...] | None:
 
 
 class Merger:
-    def __init__(self, modules: Sequence[nn.Module]) -> None:
+    def __init__(self, modules: Sequence[nn.Module], note_seconds: Callable[[float], None]) -> None:
+        self._note_seconds = note_seconds
         self._layers = [
             each for each in modules if isinstance(each, _PATCHED_LAYERS) and "network_layer_name" in vars(each)
         ]
@@ -61,6 +68,7 @@ class Merger:
         merged = list(map(dict.get, self._attributes, itertools.repeat("network_current_names"), itertools.repeat(())))
         if merged.count(wanted) == len(merged):
             return
+        start = time.perf_counter()
         with torch.no_grad():
             for layer in self._layers:
                 if functional and not isinstance(layer, nn.MultiheadAttention):
@@ -68,3 +76,4 @@ class Merger:
                     networks.network_reset_cached_weight(layer)
                 else:
                     networks.network_apply_weights(layer)
+        self._note_seconds(time.perf_counter() - start)

@@ -1,0 +1,41 @@
+"""Times a graph against eager on the user's own work, at the cost of one extra eager call."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+GRAPH_SAMPLES = 5
+
+
+class Timing:
+    def __init__(self) -> None:
+        self.eager: float | None = None
+        self.samples: list[float] = []
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.samples) >= GRAPH_SAMPLES
+
+    @property
+    def graph(self) -> float | None:
+        """On a GPU one sample holds the capture, so a single one says nothing."""
+        return statistics.median_low(self.samples) if len(self.samples) > 1 else None
+
+
+def timed(work: Callable[[], Any], inputs: Sequence[Tensor]) -> tuple[Any, float]:
+    _wait_for_devices_of(inputs)
+    start = time.perf_counter()
+    result = work()
+    _wait_for_devices_of(inputs)
+    return result, time.perf_counter() - start
+
+
+def _wait_for_devices_of(tensors: Sequence[Tensor]) -> None:
+    for device in {tensor.device for tensor in tensors if not tensor.is_cpu}:
+        torch.zeros(1, device=device).item()  # works on every kind of device

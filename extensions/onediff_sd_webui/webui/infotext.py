@@ -1,0 +1,52 @@
+"""Writes what ran into an image's infotext, and reads it back when that is pasted."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from ..runtime.options import BACKENDS
+from . import picks
+from .picks import Pick
+
+KEY = "OneDiff"
+EAGER = "eager"
+SCRIPT_TITLE = "OneDiff"
+_PICKS = "OneDiff picks"  # only in pasted parameters: those that `prepare_paste` took out of the prompt
+
+
+def describe(engine: str, graph_calls: int, eager_calls: int) -> str:
+    if not graph_calls:
+        return EAGER
+    return f"{engine} (partly eager)" if eager_calls else engine
+
+
+def prepare_paste(params: dict[str, Any], available_loras: Collection[str], rows: int) -> None:
+    """Chooses the script, and moves picked LoRAs from the prompt back to the panel. Any others stay in the prompt."""
+    if KEY not in params and picks.KEY not in params:
+        return
+    if params.setdefault("Script", SCRIPT_TITLE) != SCRIPT_TITLE:
+        return
+    prompt = str(params.get("Prompt", ""))
+    listed = dict.fromkeys(picks.parse(str(params.get(picks.KEY, ""))))
+    moved = [pick for pick in listed if pick.name in available_loras and pick.tag in prompt][:rows]
+    params[_PICKS] = moved
+    for key in ("Prompt", "Hires prompt"):
+        if params.get(key):
+            params[key] = picks.without_tags(params[key], moved)
+
+
+def pasted_enabled(params: dict[str, Any]) -> bool | None:
+    """None leaves the control as it is."""
+    return KEY in params if KEY in params or picks.KEY in params else None
+
+
+def pasted_engine(params: dict[str, Any]) -> str | None:
+    """The engine that made the image, since only that one gives the very same pixels."""
+    engine = str(params.get(KEY, "")).partition(" ")[0]
+    return engine if engine in BACKENDS else None
+
+
+def pasted_pick(params: dict[str, Any], row: int) -> Pick | None:
+    moved = params.get(_PICKS)
+    return moved[row] if isinstance(moved, list) and row < len(moved) else None

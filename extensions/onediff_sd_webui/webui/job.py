@@ -1,0 +1,161 @@
+"""One call of `process_images` with OneDiff on: attaches the graphs while they are needed, and reports what ran."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..cache.about import Subject
+from ..engines import replay
+from ..engines.cuda_graphs import release_captures
+from ..graph.nodes import Ineligible
+from ..runtime.model import CompiledModel
+from ..runtime.options import BACKENDS
+from ..runtime.programs import programs_in
+from ..runtime.reporting import notify, stats
+from . import infotext, settings
+from .adapter import Adapter, Offloading
+from .parts import CONTROL_MODEL, UNET, VAE_DECODER, VAE_ENCODER, Parts
+from .patching import wrapped
+from .request import ABSENT_BACKENDS, Request
+
+_PIXELS_PER_LATENT = 8
+_DECODER_VALUES_PER_LATENT_PIXEL = 64 * 2048  # a generous guess at the VAE decoder's peak
+
+
+class Job:
+    def __init__(self, p: Any, request: Request, host: Adapter, parts: Parts) -> None:
+        self.request = request
+        self.notices: list[str] = []
+        self.size_is_new = True  # whether the UNet had no graph for this size and batch when the pass began
+        self._p = p
+        self._host = host
+        self._parts = parts
+        self._thread = threading.get_ident()
+        self._counted_at_start = stats()
+        self._undo = contextlib.ExitStack()
+        self._unet: nn.Module | None = None
+        self._used: list[CompiledModel] = []
+        self._keys_used: set[str] = set()
+
+    def begin(self) -> None:
+        # For params.txt, which the host writes before any step.
+        self._p.extra_generation_params[infotext.KEY] = replay.NAME
+        self._explain_request()
+        self.resume()
+
+    def suspend(self) -> None:
+        """Leave the host's models as they were."""
+        self._undo.close()
+        self._unet = None
+
+    def resume(self) -> None:
+        """The UNet waits for the next step, when other extensions have made their own changes to it."""
+        self.suspend()
+        try:
+            self._host.unet()
+        except Ineligible:
+            return
+        vae = self._host.vae()
+        for method, attribute, name in (("encode", "encoder", VAE_ENCODER), ("decode", "decoder", VAE_DECODER)):
+            half = getattr(vae, attribute, None)
+            if isinstance(half, nn.Module):
+                self._undo.enter_context(wrapped(vae, method, functools.partial(self._run_vae, half, name)))
+
+    def end(self) -> None:
+        self.suspend()
+        programs = programs_in(settings.folder())
+        for key in self._keys_used:
+            programs.note_use(key, self.request.label_to_save)
+
+    def before_step(self, latents: Tensor, starts_a_pass: bool) -> None:
+        try:
+            unet = self._host.unet()  # on each step, because the refiner can arrive between any two without a callback
+        except Ineligible as reason:
+            self.suspend()
+            self._tell(f"this model runs untouched because {reason}")
+            return
+        if starts_a_pass or unet is not self._unet:
+            self.resume()
+            self._unet = unet
+            self._host.weights_may_have_changed()
+            denoisers = [(unet, UNET), *((each, CONTROL_MODEL) for each in self._host.control_models(self._p))]
+            size = _size(latents, _PIXELS_PER_LATENT)
+            in_use = [self._attach(module, name, size, self._p.batch_size, self._undo) for module, name in denoisers]
+            self._parts.free_idle_denoisers(in_use)
+            known = [*in_use[0].variants(whole=True), *in_use[0].variants(whole=False)]
+            self.size_is_new = all(variant.subject != in_use[0].shared.subject for variant in known)
+
+    def report(self) -> None:
+        """Bring the infotext and the comments under the image up to date."""
+        now, before = stats(), self._counted_at_start
+        self._p.extra_generation_params[infotext.KEY] = infotext.describe(
+            replay.NAME, now.graph_calls - before.graph_calls, now.eager_calls - before.eager_calls
+        )
+        for model in self._used:
+            self._keys_used |= model.shared.keys_used
+            self.add_notices(model.shared.told)
+
+    def add_notices(self, messages: list[str]) -> None:
+        for message in messages:
+            if message not in self.notices:
+                self.notices.append(message)
+                self._p.comment(f"OneDiff: {message}")
+
+    def _attach(self, module: nn.Module, name: str, size: str, batch: int, undo: contextlib.ExitStack) -> CompiledModel:
+        model = self._parts.compiled(module, name)
+        if model not in self._used:
+            self._used.append(model)
+            model.shared.start_afresh()
+            if self.request.always_recompile:
+                model.forget()
+        model.shared.subject = Subject(self._host.family(), name, size, batch)
+        undo.callback(model.detach)
+        model.attach()
+        return model
+
+    def _run_vae(self, half: nn.Module, name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        given = next(iter((*args, *kwargs.values())), None)
+        # Live previews decode on a thread of their own, in the middle of steps.
+        if threading.get_ident() != self._thread or not isinstance(given, Tensor) or given.dim() != 4:
+            return original(*args, **kwargs)
+        offloads = self._host.offloading() is not Offloading.NONE
+        if offloads:
+            self._parts.free_memory()
+        elif name == VAE_DECODER:
+            release_captures(unless_free_bytes=given[:, 0].nbytes * _DECODER_VALUES_PER_LATENT_PIXEL)
+        self._host.weights_may_have_changed()
+        with contextlib.ExitStack() as undo:
+            if offloads:
+                undo.callback(self._parts.free_memory)
+            self._attach(half, name, _size(given, _PIXELS_PER_LATENT if name == VAE_DECODER else 1), len(given), undo)
+            result = original(*args, **kwargs)
+        self.report()
+        return result
+
+    def _explain_request(self) -> None:
+        request = self.request
+        backend = request.backend or settings.backend()
+        if backend not in BACKENDS:
+            engine = ABSENT_BACKENDS.get(backend, backend)
+            self._tell(f"this version has no engine {engine!r}, so auto is used; choose auto to end this notice")
+        if request.quantization:
+            self._tell("this version has no quantization, so the image is made at full precision")
+        if request.label_to_load:
+            entries = programs_in(settings.folder()).store.entries()
+            if not any(request.label_to_load in entry.about.labels for entry in entries):
+                self._tell(f"no graphs were saved as {request.label_to_load!r}; those that fit are found or built")
+
+    def _tell(self, message: str) -> None:
+        if message not in self.notices:
+            self.add_notices([message])
+            notify(message)
+
+
+def _size(images: Tensor, scale: int) -> str:
+    return f"{images.shape[-1] * scale}x{images.shape[-2] * scale}"

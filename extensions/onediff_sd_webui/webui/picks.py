@@ -1,0 +1,81 @@
+"""LoRAs picked in the panel. They become tags in the prompt, so the host's own Lora applies and records them."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+KEY = "OneDiff LoRAs"
+_TAG = re.compile(r"<lora:([^:>]+):([^:>]+)>")
+_SPECIAL_IN_A_PROMPT = ":>#="
+
+
+class Pick(NamedTuple):
+    name: str
+    strength: float
+
+    @property
+    def tag(self) -> str:
+        return f"<lora:{self.name}:{self.strength:g}>"
+
+    def is_named_in(self, prompt: str) -> bool:
+        uncommented = re.sub("#.*", "", prompt)
+        return re.search(f"<(lora|lyco):{re.escape(self.name)}[:>]", uncommented) is not None
+
+
+def check(picks: Sequence[Pick]) -> None:
+    for position, (name, strength) in enumerate(picks):
+        if any(sign in name for sign in _SPECIAL_IN_A_PROMPT):
+            raise ValueError(f"the LoRA {name!r} cannot be named in a prompt; rename its file without : > # or =")
+        if not isinstance(strength, (int, float)) or not math.isfinite(strength):
+            raise ValueError(f"the LoRA {name!r} has no strength; give it a number")
+        if any(earlier.name == name for earlier in picks[:position]):
+            raise ValueError(f"the LoRA {name!r} is picked twice")
+
+
+@contextlib.contextmanager
+def applied(p: Any, picks: Sequence[Pick]) -> Iterator[None]:
+    """A tag that the prompt has already wins. img2img's Batch tab reuses `p`, so it is put back."""
+    for pick in picks:
+        if pick.is_named_in(p.prompt):
+            p.comment(f"OneDiff: the prompt names the LoRA {pick.name!r} too, and its strength is used")
+    picks = [pick for pick in picks if not pick.is_named_in(p.prompt)]
+    prompts = {name: getattr(p, name) for name in ("prompt", "hr_prompt") if picks and hasattr(p, name)}
+    for name, prompt in prompts.items():
+        if prompt or name == "prompt":  # a blank hires prompt means the first one
+            setattr(p, name, with_tags(prompt, picks))
+    if picks:
+        p.extra_generation_params[KEY] = " ".join(pick.tag for pick in picks)
+    try:
+        yield
+    finally:
+        p.extra_generation_params.pop(KEY, None)
+        for name, prompt in prompts.items():
+            setattr(p, name, prompt)
+
+
+def with_tags(prompt: str, picks: Sequence[Pick]) -> str:
+    tags = " ".join(pick.tag for pick in picks if not pick.is_named_in(prompt))
+    if not (prompt and tags):
+        return prompt or tags
+    ends_in_a_comment = "#" in prompt.rpartition("\n")[2]
+    return prompt + ("\n" if ends_in_a_comment else " ") + tags
+
+
+def without_tags(prompt: str, picks: Sequence[Pick]) -> str:
+    for pick in reversed(picks):
+        before, found, after = prompt.rpartition(pick.tag)
+        if found:
+            prompt = (before[:-1] if before.endswith((" ", "\n")) else before) + after
+    return prompt
+
+
+def parse(text: str) -> list[Pick]:
+    picks = []
+    for name, strength in _TAG.findall(text):
+        with contextlib.suppress(ValueError):
+            picks.append(Pick(name, float(strength)))
+    return picks
