@@ -11,6 +11,7 @@ import torch
 
 import onediff_sd_webui as od
 from helpers import Net, by_graph, counting, ldm_unet, net_input, record, run_graph, unet_inputs
+from onediff_sd_webui.cache.about import About
 from onediff_sd_webui.cache.store import DamagedEntry, Store, cache_folder, make_key
 from onediff_sd_webui.graph import serialise
 from onediff_sd_webui.runtime import programs
@@ -88,7 +89,7 @@ def test_text_that_is_no_graph_is_refused(text):
 
 def test_every_truncation_and_flipped_bit_is_detected(tmp_path):
     store, key = Store(tmp_path), make_key("a")
-    store.write(key, "[1, 2]")
+    store.write(key, "[1, 2]", About())
     assert store.read(key) == "[1, 2]"
     (entry,) = tmp_path.iterdir()
     whole, flip = entry.read_bytes(), random.Random(0)
@@ -102,7 +103,7 @@ def test_every_truncation_and_flipped_bit_is_detected(tmp_path):
 @pytest.mark.parametrize("damage", ["truncated", "empty", "another graph's", "well-formed but wrong"])
 def test_a_damaged_entry_is_rebuilt(damage, cache_dir, tmp_path, caplog, monkeypatch):
     keys, write = [], Store.write
-    monkeypatch.setattr(Store, "write", lambda store, key, body: write(store, keys.append(key) or key, body))
+    monkeypatch.setattr(Store, "write", lambda store, key, *rest: write(store, keys.append(key) or key, *rest))
     x = torch.ones(2)
     after_a_restart(torch.sin, x)
     (entry,) = cache_dir.iterdir()
@@ -111,7 +112,7 @@ def test_a_damaged_entry_is_rebuilt(damage, cache_dir, tmp_path, caplog, monkeyp
         after_a_restart(torch.cos, x, options=od.Options(cache_dir=tmp_path / "other"))
         shutil.copy(next((tmp_path / "other").iterdir()), entry)
     elif damage == "well-formed but wrong":
-        Store(cache_dir).write(keys[0], Store(cache_dir).read(keys[0]).replace("sin", "cos"))
+        Store(cache_dir).write(keys[0], Store(cache_dir).read(keys[0]).replace("sin", "cos"), About())
     else:
         entry.write_bytes(whole[:-9] if damage == "truncated" else b"")
     result, counted = after_a_restart(torch.sin, x)

@@ -5,6 +5,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -19,9 +20,10 @@ from PIL import Image
 HERE = Path(__file__).parent
 REPOSITORY = HERE.parent.parent
 COUNTERS = ("graph_calls", "eager_calls", "recordings", "compiles", "cache_hits")
-FLAGS = """--use-cpu all --no-half --precision full --opt-sdp-attention --skip-torch-cuda-test --no-hashing
-    --skip-prepare-environment --skip-version-check --no-download-sd-model --do-not-download-clip
+FLAGS = """--skip-torch-cuda-test --no-hashing --skip-prepare-environment --skip-version-check --no-download-sd-model
     --server-name 127.0.0.1"""
+A1111_FLAGS = "--use-cpu all --no-half --precision full --opt-sdp-attention --do-not-download-clip"
+FORGE_FLAGS = "--always-cpu --all-in-fp32 --attention-pytorch"
 ENVIRONMENT = {"GRADIO_ANALYTICS_ENABLED": "False", "HF_HUB_OFFLINE": "1", "COMMANDLINE_ARGS": ""}
 
 
@@ -37,26 +39,37 @@ def python_of(folder):
     raise FileNotFoundError(f"{folder} has no venv; name its Python in ONEDIFF_TEST_WEBUI_PYTHON")
 
 
-def prepare(folder, data):
+def is_forge(folder):
+    return (folder / "modules_forge").is_dir()
+
+
+def write_models(folder, models):
     made = subprocess.run(
-        [python_of(folder), HERE / "seeded_models.py", folder, data],
+        [python_of(folder), HERE / "seeded_models.py", folder, models],
         env={**os.environ, **ENVIRONMENT},
         capture_output=True,
         text=True,
     )
     assert made.returncode == 0, made.stderr
-    for part in ("scripts", "extensions"):
-        shutil.copytree(REPOSITORY / part, data / "extensions/onediff" / part)
-    shutil.copy(REPOSITORY / "metadata.ini", data / "extensions/onediff")
+
+
+def prepare(folder, data, extensions=(), **settings):
+    """`extensions` are copied from the WebUI's own, without their models."""
+    ours = data / "extensions/onediff"
+    for part in ("scripts", "extensions", "javascript"):
+        shutil.copytree(REPOSITORY / part, ours / part)
+    for file in ("metadata.ini", "style.css"):
+        shutil.copy(REPOSITORY / file, ours)
     shutil.copytree(HERE / "probe", data / "extensions/probe")
-    settings = {
-        "sd_model_checkpoint": "sd1.safetensors",
-        "live_previews_enable": False,
-        "auto_launch_browser": "Disable",
-    }
+    large = shutil.ignore_patterns(".git", "*.safetensors", "*.pth", "*.pt", "*.bin", "*.onnx")
+    for name in extensions:
+        shutil.copytree(folder / "extensions" / name, data / "extensions" / name, ignore=large)
+    usual = {"sd_model_checkpoint": "sd1.safetensors", "live_previews_enable": False, "auto_launch_browser": "Disable"}
+    usual.update(show_progress_type="Approx cheap")
     # The WebUI restores an overridden setting only if the file already holds it.
-    settings.update(upcast_attn=False, token_merging_ratio=0, hypertile_enable_unet=False, lora_functional=False)
-    (data / "config.json").write_text(json.dumps({**settings, "show_progress_type": "Approx cheap"}))
+    usual.update(upcast_attn=False, token_merging_ratio=0, hypertile_enable_unet=False, lora_functional=False)
+    usual.update(sd_vae="Automatic", batch_cond_uncond=True, pad_cond_uncond=False, skip_early_cond=0)
+    (data / "config.json").write_text(json.dumps({**usual, **settings}))
 
 
 @dataclass
@@ -68,6 +81,24 @@ class Picture:
     counted: dict
     unet: int
     left_behind: int
+    status: dict
+    images: list
+
+    @property
+    def engine(self):
+        found = re.search("OneDiff: ([^,]*)", self.infotext)
+        return found and found[1]
+
+    @property
+    def calls(self):
+        return self.counted["graph_calls"], self.counted["eager_calls"]
+
+    def assert_same_as(self, eager, engine="replay"):
+        assert self.engine == engine, self.status["job_notices"]
+        assert self.latent_error(eager) < 1e-4
+        assert self.pixel_error(eager) <= 2
+        assert self.counted["graph_calls"] > 0
+        assert self.left_behind == 0
 
     def latent_error(self, reference):
         return numpy.linalg.norm(self.latents - reference.latents) / numpy.linalg.norm(reference.latents)
@@ -77,8 +108,9 @@ class Picture:
 
 
 class WebUI:
-    def __init__(self, folder, data):
-        self.folder, self.data = folder, data
+    def __init__(self, folder, data, models, **usual_job):
+        self.folder, self.data, self.models = folder, data, models
+        self.usual_job = {"steps": 4, "width": 256, "height": 256, "checkpoint": "sd1.safetensors", **usual_job}
         self.log = data / "webui.log"
         self._process = None
 
@@ -86,14 +118,17 @@ class WebUI:
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
             port = free.getsockname()[1]
-        command = [python_of(self.folder), "launch.py", *FLAGS.split(), "--data-dir", self.data, "--port", str(port)]
+        self.url = f"http://127.0.0.1:{port}"
+        command = [python_of(self.folder), "launch.py", *FLAGS.split(), "--port", str(port)]
+        command += (FORGE_FLAGS if is_forge(self.folder) else A1111_FLAGS).split()
+        command += ["--data-dir", self.data, "--models-dir", self.models]
         environment = {**os.environ, **ENVIRONMENT}
         environment.pop("ONEDIFF_CACHE_DIR", None)
         with self.log.open("w") as log:
             self._process = subprocess.Popen(
                 [*command, *(flags or ["--api"])], cwd=self.folder, env=environment, stdout=log, stderr=log
             )
-        self.client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, auth=auth, trust_env=False)
+        self.client = httpx.Client(base_url=self.url, timeout=3600, auth=auth, trust_env=False)
         self._wait_for_a_load_other_than(None)
 
     def reload_ui(self):
@@ -126,36 +161,84 @@ class WebUI:
     def status(self):
         return self.client.get("/onediff/v1/status").raise_for_status().json()
 
-    def post(self, mode="txt2img", checkpoint="sd1.safetensors", probe="", settings=None, **fields):
-        body = {"prompt": "a lighthouse", "seed": 7, "steps": 4, "width": 256, "height": 256, "sampler_name": "Euler"}
-        body["override_settings"] = {"sd_model_checkpoint": checkpoint, **(settings or {})}
-        body["alwayson_scripts"] = {"probe": {"args": [probe]}, **fields.pop("alwayson_scripts", {})}
-        if mode == "img2img":
-            body.update(init_images=[start_image()], denoising_strength=0.75)
-        return self.client.post(f"/sdapi/v1/{mode}", json={**body, **fields})
+    def set(self, **settings):
+        self.client.post("/sdapi/v1/options", json=settings).raise_for_status()
 
-    def eager(self, *args, **fields):
+    @contextlib.contextmanager
+    def setting(self, **settings):
+        """For settings that act only when they are applied, which `override_settings` skips."""
+        before = self.client.get("/sdapi/v1/options").json()
+        self.set(**settings)
+        try:
+            yield
+        finally:
+            self.set(**{key: before[key] for key in settings})
+
+    def memory(self):
+        return self.client.get("/probe/memory").json()
+
+    def post(self, mode="txt2img", probe="", settings=None, **fields):
+        body = {"prompt": "a lighthouse", "seed": 7, "sampler_name": "Euler", **self.usual_job, **fields}
+        body["override_settings"] = {"sd_model_checkpoint": body.pop("checkpoint"), **(settings or {})}
+        body["alwayson_scripts"] = {"probe": {"args": [probe]}, **fields.get("alwayson_scripts", {})}
+        if mode == "img2img":
+            body = {"init_images": [seeded_image()], "denoising_strength": 0.75, **body}
+        return self.client.post(f"/sdapi/v1/{mode}", json=body)
+
+    def generate(self, *args, **fields):
         before = self.status()
         response = self.post(*args, **fields)
         assert response.status_code == 200, response.text + self.log.read_text()[-3000:]
         after, probed = self.status(), self.client.get("/probe").json()
-        image = Image.open(io.BytesIO(base64.b64decode(response.json()["images"][0])))
+        images = [pixels_of(image) for image in response.json()["images"]]
         return Picture(
-            pixels=numpy.asarray(image).astype(int),
-            latents=numpy.array(probed["latents"]),
+            pixels=images[0],
+            latents=numpy.array(probed["latents"], float),
             infotext=json.loads(response.json()["info"])["infotexts"][0],
-            comments=probed["comments"],
+            comments=probed["comments"].replace("\\", "/"),
             counted={name: after[name] - before[name] for name in COUNTERS},
             unet=probed["unet"],
             left_behind=probed["left_behind"],
+            status=after,
+            images=images,
         )
 
+    def eager(self, *args, **fields):
+        picture = self.generate(*args, **fields)
+        assert (picture.counted["graph_calls"], picture.engine) == (0, None)
+        return picture
+
     def compiled(self, *args, **fields):
-        return self.eager(*args, script_name="OneDiff", **fields)
+        return self.generate(*args, **{"script_name": "OneDiff", **fields})
+
+    def compare(self, *args, engine="replay", **fields):
+        """Compiled goes first, so that it is the one that must merge LoRAs and meet a new checkpoint."""
+        compiled = self.compiled(*args, **fields)
+        compiled.assert_same_as(self.eager(*args, **fields), engine)
+        return compiled
 
 
-def start_image():
-    pixels = numpy.random.default_rng(0).integers(0, 256, (16, 16, 3), dtype=numpy.uint8)
+def pixels_of(encoded):
+    return numpy.asarray(Image.open(io.BytesIO(base64.b64decode(encoded))).convert("RGB")).astype(int)
+
+
+def encoded(image):
     file = io.BytesIO()
-    Image.fromarray(pixels).resize((256, 256)).save(file, "PNG")
+    image.save(file, "PNG")
     return base64.b64encode(file.getvalue()).decode()
+
+
+def seeded_image(seed=0):
+    pixels = numpy.random.default_rng(seed).integers(0, 256, (16, 16, 3), dtype=numpy.uint8)
+    return encoded(Image.fromarray(pixels).resize((256, 256)))
+
+
+def control_units(*units):
+    usual = {
+        "enabled": True,
+        "module": "none",
+        "model": "control",
+        "image": seeded_image(1),
+        "save_detected_map": False,
+    }
+    return {"alwayson_scripts": {"ControlNet": {"args": [{**usual, **unit} for unit in units]}}}

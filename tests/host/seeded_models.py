@@ -1,4 +1,4 @@
-"""Writes small seeded checkpoints and LoRAs into a WebUI's data folder. Runs under that WebUI's own Python."""
+"""Writes small seeded models into a folder, for A1111. Runs under that WebUI's own Python."""
 
 import gzip
 import json
@@ -10,6 +10,7 @@ import torch
 import transformers
 from omegaconf import OmegaConf
 from safetensors.torch import save_file
+from seeded_weights import LORA_KINDS, lora_for, seeded_like
 
 CLIP_WIDTH = 64
 OPEN_CLIP = {"arch": "ViT-S-32-alt", "version": None, "layer": "penultimate", "device": "cpu"}
@@ -53,60 +54,59 @@ def shrunk(stock_config, family, clip):
 
 
 def seeded_weights(model, seed):
-    """No parameter is zero, or the UNet would output zeros. Each is exact in bf16, so converting loses nothing."""
-    generator = torch.Generator().manual_seed(seed)
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            noise = torch.randn(parameter.shape, generator=generator)
-            if parameter.dim() > 1:
-                parameter.copy_(noise * parameter[0].numel() ** -0.5)
-            else:
-                parameter.copy_(noise * 0.1 + name.endswith("weight"))
-            parameter.copy_(parameter.bfloat16().half())
-    return {name: tensor.clone().contiguous() for name, tensor in model.state_dict().items()}
+    buffers = {name: tensor.clone().contiguous() for name, tensor in model.state_dict().items()}
+    return {**buffers, **seeded_like(dict(model.named_parameters()), seed)}
 
 
-def lora_for(unet, seed):
-    """Every linear layer and convolution in the blocks, so that derived weights go stale too."""
-    generator = torch.Generator().manual_seed(seed)
-    tensors = {}
-    for name, layer in unet.named_modules():
-        if isinstance(layer, (torch.nn.Linear, torch.nn.Conv2d)) and "block" in name:
-            key = "lora_unet_" + name.replace(".", "_")
-            outputs, *inputs = layer.weight.shape
-            down = torch.randn(4, *inputs, generator=generator) * layer.weight[0].numel() ** -0.5
-            up = torch.randn(outputs, 4, *[1] * (len(inputs) - 1), generator=generator) * 0.1
-            tensors.update({f"{key}.lora_down.weight": down, f"{key}.lora_up.weight": up})
-    return tensors
+def hypernetwork():
+    def layers(seed):
+        shapes = {"linear.0": (2 * CLIP_WIDTH, CLIP_WIDTH), "linear.1": (CLIP_WIDTH, 2 * CLIP_WIDTH)}
+        weights = {f"{name}.weight": torch.empty(shape) for name, shape in shapes.items()}
+        return seeded_like(
+            {**weights, **{f"{name}.bias": torch.empty(shape[0]) for name, shape in shapes.items()}}, seed
+        )
+
+    return {CLIP_WIDTH: (layers(0), layers(1)), "activation_func": "linear"}
 
 
-def main(webui, data):
+def write_extras_for_sd1(model, config, models):
+    checkpoints = models / "Stable-diffusion"
+    # The WebUI loads into the same UNet only when two checkpoints share one config file, and only files of
+    # one stem can. It tells the two formats apart by their ending, so this one must be in torch's own.
+    torch.save({"state_dict": seeded_weights(model, 2)}, checkpoints / "sd1.ckpt")
+    OmegaConf.save(config, checkpoints / "other-sd1.yaml")
+    save_file(seeded_weights(model, 3), checkpoints / "other-sd1.safetensors")
+    save_file(seeded_weights(model.first_stage_model, 4), models / "VAE/other-vae.safetensors")
+    torch.save(hypernetwork(), models / "hypernetworks/hyper.pt")
+    for kind in LORA_KINDS:
+        save_file(lora_for(model.model.diffusion_model, 5, kind), models / f"Lora/kind-{kind}.safetensors")
+
+
+def main(webui, models):
     ldm, sgm = webui / "repositories/stable-diffusion-stability-ai", webui / "repositories/generative-models"
-    sys.path[:0] = [str(ldm), str(sgm)]
+    sys.path[:0] = [str(ldm), str(sgm), str(webui)]
     from ldm.util import instantiate_from_config
 
-    checkpoints, loras = data / "models/Stable-diffusion", data / "models/Lora"
-    checkpoints.mkdir(parents=True)
-    loras.mkdir(parents=True)
-    write_clip(data / "clip")
+    for name in ("Stable-diffusion", "Lora", "VAE", "hypernetworks"):
+        (models / name).mkdir(parents=True, exist_ok=True)
+    checkpoints = models / "Stable-diffusion"
+    write_clip(models / "clip")
     stock_configs = {
         "sd1": webui / "configs/v1-inference.yaml",
+        "sd1-inpainting": webui / "configs/v1-inpainting-inference.yaml",
+        "sd1-pix2pix": webui / "configs/instruct-pix2pix.yaml",
         "sd2": ldm / "configs/stable-diffusion/v2-inference-v.yaml",
         "sdxl": sgm / "configs/inference/sd_xl_base.yaml",
     }
-    for family, stock_config in stock_configs.items():
-        config = shrunk(stock_config, family, data / "clip")
+    for name, stock_config in stock_configs.items():
+        config = shrunk(stock_config, name.partition("-")[0], models / "clip")
         model = instantiate_from_config(config.model)
-        OmegaConf.save(config, checkpoints / f"{family}.yaml")
-        save_file(seeded_weights(model, 1), checkpoints / f"{family}.safetensors")
-        for seed, name in enumerate("AB"):
-            save_file(lora_for(model.model.diffusion_model, seed), loras / f"{family}-{name}.safetensors")
-        if family == "sd1":
-            # The WebUI loads into the same UNet only when two checkpoints share one config file, and only files of
-            # one stem can. It tells the two formats apart by their ending, so this one must be in torch's own.
-            torch.save({"state_dict": seeded_weights(model, 2)}, checkpoints / "sd1.ckpt")
-            OmegaConf.save(config, checkpoints / "other-sd1.yaml")
-            save_file(seeded_weights(model, 3), checkpoints / "other-sd1.safetensors")
+        OmegaConf.save(config, checkpoints / f"{name}.yaml")
+        save_file(seeded_weights(model, 1), checkpoints / f"{name}.safetensors")
+        for seed, letter in enumerate("" if "-" in name else "AB"):
+            save_file(lora_for(model.model.diffusion_model, seed), models / f"Lora/{name}-{letter}.safetensors")
+        if name == "sd1":
+            write_extras_for_sd1(model, config, models)
 
 
 if __name__ == "__main__":

@@ -144,11 +144,16 @@ class Recorder:
                 self._bind(part, node, self._memory_of(part, call))
 
     def _note_new_data(self, weight: Tensor, data: Tensor) -> None:
-        """Some hosts widen a layer's weights for its call and then narrow them again, which leaves them as they were."""
+        """Some hosts widen a layer's weights for its call and then narrow them, which leaves them as they were."""
         if data is weight:
             return
         known, node = self._values.get(id(weight)), self._node(data)
-        if known is None or known.memory.owner != "weight" or not is_call(node, "cast") or node.args[0] is not known.node:
+        if (
+            known is None
+            or known.memory.owner != "weight"
+            or not is_call(node, "cast")
+            or node.args[0] is not known.node
+        ):
             raise Ineligible("it replaces a tensor's data")
         original: Any = known.node.args[0] if is_call(known.node, "cast") else None
         if original and spec(original) == spec(node) and spec(known.node).dtype.itemsize > spec(node).dtype.itemsize:

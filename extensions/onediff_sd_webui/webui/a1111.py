@@ -61,7 +61,7 @@ class A1111(Adapter):
         return getattr(self.sd_model, "first_stage_model", None)
 
     def control_models(self, p: Any) -> list[nn.Module]:
-        """Those of sd-webui-controlnet's units. Its adapters have no inner model, and no blocks that could be compiled."""
+        """Those of sd-webui-controlnet's units. Its adapters have no blocks that could be compiled."""
         hooks = [getattr(script, "latest_network", None) for script in getattr(p.scripts, "alwayson_scripts", ())]
         units = [unit for hook in hooks for unit in getattr(hook, "control_params", None) or ()]
         models = [getattr(getattr(unit, "control_model", None), "control_model", None) for unit in units]

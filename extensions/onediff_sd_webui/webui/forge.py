@@ -1,4 +1,4 @@
-"""What the runtime must know about Forge, whose extensions patch the UNet through an argument: `transformer_options`."""
+"""What the runtime must know about Forge, whose extensions patch the UNet through `transformer_options`."""
 
 from __future__ import annotations
 

@@ -82,7 +82,9 @@ class Panel:
             with gradio.Row(visible=row == 0, elem_classes=["onediff-row"]) as layout:
                 name = gradio.Dropdown(choices, value=NO_LORA, label=f"LoRA {row + 1}", elem_id=self._id(f"lora_{row}"))
                 if row == 0:
-                    rescan = ui_components.ToolButton("\U0001f504", elem_id=self._id("rescan"), tooltip="Find new LoRAs")
+                    rescan = ui_components.ToolButton(
+                        "\U0001f504", elem_id=self._id("rescan"), tooltip="Find new LoRAs"
+                    )
                 strength = gradio.Slider(-2, 2, 1.0, step=0.05, label="Strength", elem_id=self._id(f"strength_{row}"))
             name.do_not_save_to_config = strength.do_not_save_to_config = True
             rows.append(layout)

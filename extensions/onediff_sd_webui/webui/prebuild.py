@@ -47,7 +47,7 @@ def parse_orders(body: Any) -> list[Order]:
     batch_sizes = dict.fromkeys(map(_batch_size, _some(body, "batch_sizes", [1])))
     if len(sizes) * len(batch_sizes) > MAX_JOBS:
         raise BadRequest(f"sizes and batch_sizes make more than {MAX_JOBS} combinations")
-    img2img, prompts = body.get("img2img", False), [body.get(key, "") for key in ("prompt", "negative_prompt")]
+    img2img, prompts = body.get("img2img", False), (body.get("prompt", ""), body.get("negative_prompt", ""))
     if not isinstance(img2img, bool):
         raise BadRequest(f"img2img must be true or false, not {img2img!r}")
     if not all(isinstance(prompt, str) for prompt in prompts):

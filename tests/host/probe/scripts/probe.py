@@ -1,34 +1,108 @@
 """A test extension: shows the latents and the UNet's state, and stands in for a GPU's precision or for a patch."""
 
+import ast
 import contextlib
+import ctypes
+import functools
+import gc
+import inspect
+import sys
 import uuid
+from types import SimpleNamespace
 
 import gradio
+import numpy
+import psutil
 import torch
 from modules import devices, script_callbacks, scripts, shared
 
 LOAD = uuid.uuid4().hex
-latest = {}
+latest = {"latents": torch.zeros(0), "p": SimpleNamespace(comments={}), "wish": ""}
 
 
 def unet():
-    return shared.sd_model.model.diffusion_model
+    forge = getattr(shared.sd_model, "forge_objects", None)
+    return (forge.unet if forge else shared.sd_model).model.diffusion_model
+
+
+def vae():
+    forge = getattr(shared.sd_model, "forge_objects", None)
+    return (forge.vae if forge else shared.sd_model).first_stage_model
+
+
+@contextlib.contextmanager
+def with_values(owner, **values):
+    saved = {name: getattr(owner, name) for name in values}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        vars(owner).update(saved)
 
 
 @contextlib.contextmanager
 def half_precision(dtype):
     """As on a GPU: half weights and inputs under autocast. A CPU's autocast cannot widen a norm's weights."""
     layers = [layer for layer in unet().modules() if isinstance(layer, (torch.nn.Linear, torch.nn.Conv2d))]
-    saved = devices.autocast, devices.dtype_unet
-    devices.autocast, devices.dtype_unet = lambda disable=False: torch.autocast("cpu", dtype), dtype
     for layer in layers:
         layer.to(dtype)
     try:
-        yield
+        with with_values(devices, autocast=lambda disable=False: torch.autocast("cpu", dtype), dtype_unet=dtype):
+            yield
     finally:
-        devices.autocast, devices.dtype_unet = saved
-        for layer in layers:
-            layer.float()
+        unet().float()
+
+
+@functools.cache
+def install_upcast_patches():
+    """The WebUI installs these only where CUDA is available."""
+    from modules import sd_hijack_unet
+
+    for statement in ast.parse(inspect.getsource(sd_hijack_unet)).body:
+        if isinstance(statement, ast.If) and "cuda.is_available" in ast.unparse(statement.test):
+            exec(compile(ast.Module(statement.body, []), sd_hijack_unet.__file__, "exec"), vars(sd_hijack_unet))
+
+
+@contextlib.contextmanager
+def upcast_sampling():
+    install_upcast_patches()
+    with half_precision(torch.bfloat16), with_values(devices, unet_needs_upcast=True):
+        yield
+
+
+@contextlib.contextmanager
+def manual_cast():
+    """As on cards without autocast: each layer widens its own weights for the length of its call."""
+    unet().half()
+    try:
+        with devices.manual_cast(torch.float32):
+            yield
+    finally:
+        unet().float()
+
+
+def make_the_vae_overflow():
+    """It gives NaN until the WebUI converts it to fp32."""
+
+    def overflow(_layer, _inputs, output):
+        if output.dtype == torch.float32:
+            return handle.remove()
+        return output * torch.nan
+
+    devices.dtype_vae = torch.bfloat16
+    handle = vae().bfloat16().post_quant_conv.register_forward_hook(overflow)
+
+
+class StandInDetector:
+    """For ADetailer, in the place of ultralytics' YOLO. It finds one thing, in the middle."""
+
+    def __init__(self, _path):
+        pass
+
+    def __call__(self, image, **_options):
+        box = torch.tensor([[0.25, 0.25, 0.75, 0.75]]) * torch.tensor(image.size * 2)
+        boxes = SimpleNamespace(xyxy=box, conf=torch.ones(1))
+        return [SimpleNamespace(boxes=boxes, masks=None, plot=lambda: numpy.asarray(image))]
 
 
 @contextlib.contextmanager
@@ -61,13 +135,25 @@ def failing(original):
 def changes_for(wish):
     if wish in ("float16", "bfloat16"):
         return half_precision(getattr(torch, wish))
+    if wish == "upcast sampling":
+        return upcast_sampling()
+    if wish == "manual cast":
+        return manual_cast()
     if wish == "late patch":
-        return replaced(unet().output_blocks[-1][1].transformer_blocks[0], "_forward", from_the_second_call)
+        block = unet().output_blocks[-1][1].transformer_blocks[0]
+        return replaced(block, "_forward", from_the_second_call)
     if wish == "wrapped unet":
         return replaced(unet(), "forward", from_the_second_call)
     if wish == "failure":
         return replaced(unet().out, "forward", failing)
+    if wish == "nf4":
+        return with_values(unet(), storage_dtype="nf4")
     return contextlib.nullcontext()
+
+
+def after_step(_params):
+    if latest["wish"] in ("interrupt", "skip") and shared.state.sampling_step == 1:
+        getattr(shared.state, latest["wish"])()
 
 
 class Probe(scripts.Script):
@@ -82,13 +168,17 @@ class Probe(scripts.Script):
 
     def process(self, p, wish):
         torch.manual_seed(0)  # on a CPU, the VAE's encoder draws from wherever the last job left this generator
-        sample = p.sample
+        latest.update(p=SimpleNamespace(comments=p.comments), wish=wish)
+        if wish == "vae overflow":
+            make_the_vae_overflow()
+        if wish == "detector":
+            sys.modules["ultralytics"] = SimpleNamespace(YOLO=StandInDetector)
+        sample = functools.partial(type(p).sample, p)
 
         def sample_with_changes(*args, **kwargs):
             with changes_for(wish):
                 samples = sample(*args, **kwargs)
             latest["latents"] = torch.stack(list(samples)).float()  # hires fix returns them decoded
-            latest["comments"] = "\n".join(p.comments)
             return samples
 
         p.sample = sample_with_changes
@@ -102,22 +192,56 @@ def has_fp16():
         return False
 
 
+def is_ours(value):
+    code = getattr(value, "__code__", None)
+    return "onediff_sd_webui" in (code.co_filename if code else type(value).__module__)
+
+
 def state():
-    modules = list(shared.sd_model.modules())
+    from modules import extra_networks
+
+    owners = [
+        (module, name) for module in (*unet().modules(), *vae().modules()) for name in ("forward", "encode", "decode")
+    ]
     return {
-        "latents": latest["latents"].flatten().tolist(),
-        "comments": latest["comments"],
+        "latents": latest["latents"].nan_to_num().flatten().tolist(),
+        "comments": "\n".join(latest["p"].comments),
         "unet": id(unet()),
-        "left_behind": sum("Region" in type(vars(each).get("forward")).__name__ for each in modules)
-        + sum(len(each._forward_pre_hooks) for each in shared.sd_model.first_stage_model.modules()),
+        "left_behind": sum(is_ours(vars(owner).get(name)) for owner, name in [*owners, (extra_networks, "activate")]),
     }
+
+
+def memory():
+    gc.collect()
+    objects = gc.get_objects()
+    tensors = [each for each in objects if issubclass(type(each), torch.Tensor) and not each.is_meta]
+    storages = {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
+    return {
+        "tensor_bytes": sum(storages.values()),
+        "compiled_models": sum(type(each).__name__ == "CompiledModel" for each in objects),
+        "resident_bytes": psutil.Process().memory_info().rss,
+    }
+
+
+def job_wrappers():
+    from modules import processing
+
+    function, count = processing.process_images_inner, 0
+    while function is not None:
+        function, count = getattr(function, "__wrapped__", None), count + is_ours(function)
+    return count
 
 
 def add_routes(_demo, app):
     app.add_api_route("/probe", state)
+    app.add_api_route("/probe/memory", memory)
+    app.add_api_route("/probe/job-wrappers", job_wrappers)
     app.add_api_route("/probe/fp16", has_fp16)
     app.add_api_route("/probe/load", lambda: LOAD)
     app.add_api_route("/probe/reload-ui", shared.state.request_restart, methods=["POST"])
 
 
 script_callbacks.on_app_started(add_routes)
+script_callbacks.on_cfg_after_cfg(after_step)
