@@ -11,7 +11,8 @@ import torch
 
 import onediff_sd_webui as od
 from helpers import Net, by_graph, counting, ldm_unet, net_input, record, run_graph, unet_inputs
-from onediff_sd_webui.cache.about import About
+from onediff_sd_webui.cache import catalogue
+from onediff_sd_webui.cache.about import About, Subject
 from onediff_sd_webui.cache.store import DamagedEntry, Store, cache_folder, make_key
 from onediff_sd_webui.graph import serialise
 from onediff_sd_webui.runtime import programs
@@ -159,3 +160,24 @@ def test_a_blank_folder_is_the_default(blank, cache_dir, monkeypatch):
     monkeypatch.delenv("ONEDIFF_CACHE_DIR")
     assert cache_folder(blank, Path("host")) == Path("host")
     assert cache_folder(blank).name == "onediff-sd-webui"
+
+
+def test_a_label_changes_nothing_else_and_entries_are_grouped_by_what_they_serve(tmp_path):
+    store, unet = Store(tmp_path), About(Subject("SD1", "UNet", "512x512", 1), "replay")
+    for name, about in (("a", unet), ("b", unet), ("c", About())):
+        store.write(make_key(name), name, about)
+    for label in ("two\nlines", "../up", "../up"):
+        store.label(make_key("a"), label)
+    assert store.read(make_key("a")) == "a"
+    found = {row.subject: (len(row.entries), row.labels) for row in catalogue.rows(store)}
+    assert found == {unet.subject: (2, ["../up", "two\nlines"]), Subject(): (1, [])}
+
+
+def test_only_entries_of_this_format_are_listed(tmp_path):
+    (tmp_path / "notes.odgraph").write_text("mine")
+    (tmp_path / f"{make_key('newer')}.odgraph").write_text("onediff-graph 2\n")
+    (tmp_path / f"{make_key('folder')}.odgraph").mkdir()
+    (tmp_path / f"{make_key('damaged')}.odgraph").write_bytes(b"\xff")
+    assert [(entry.key, entry.about.subject.part) for entry in Store(tmp_path).entries()] == [
+        (make_key("damaged"), "damaged")
+    ]

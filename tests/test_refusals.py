@@ -1,6 +1,7 @@
 """What a graph cannot replay stays eager and right on every call, and the user is told why."""
 
 import cProfile
+import gc
 import itertools
 import random
 import subprocess
@@ -79,7 +80,7 @@ VALUE_DEPENDENT = {
     "write through a view": (write_through_view, "one view"),
     "write to a view's base": (write_to_base, "one view"),
     "out": (lambda x: torch.add(x, 1, out=torch.zeros_like(x)), "out="),
-    ".data": (swap_data, "data ="),
+    ".data": (swap_data, "replaces a tensor's data"),
     "set_": (swap_storage, "set_"),
     "unknown tensor": (lambda x: x + torch.from_numpy(numpy.ones(3, "float32")), ""),
     "unknown op": (lambda x: torch.fft.fft(x).real, "fft"),
@@ -308,3 +309,50 @@ def test_a_profiler_keeps_working_through_a_recording():
         by_graph(od.compile(count_of), torch.ones(2))
         write_to_base(torch.ones(1))
     assert write_to_base.__code__ in [entry.code for entry in profile.getstats()]
+
+
+def test_other_peoples_finalisers_are_not_taken_for_patches():
+    namespace = {"__name__": "someone_else"}
+    exec("def on_collection(phase, info): pass", namespace)
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(namespace["on_collection"])
+    gc.set_threshold(1, 1_000_000, 1_000_000)
+    try:
+        by_graph(od.compile(nn.Linear(2, 2)), torch.ones(2))
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(namespace["on_collection"])
+
+
+class ConvertsItself(nn.Linear):
+    """As A1111's layers do on cards without autocast."""
+
+    def forward(self, x):
+        stored = self.weight.dtype
+        self.to(x.dtype)
+        result = super().forward(x)
+        self.to(stored)
+        return result
+
+
+def test_weights_that_are_widened_for_a_call_are_recorded():
+    layer, x = od.compile(ConvertsItself(4, 4).half()), torch.randn(2, 4)
+    for _ in range(2):
+        layer.weight.add_(1)
+        assert error(by_graph(layer, x), functional.linear(x, layer.weight.float(), layer.bias.float())) < 1e-6
+
+
+def test_weights_that_are_narrowed_for_a_call_are_not(caplog):
+    with counting() as moved:
+        od.compile(ConvertsItself(4, 4).double())(torch.randn(2, 4))
+    assert (moved.graph_calls, "converts its weights" in caplog.text) == (0, True)
+
+
+def test_weights_that_a_host_keeps_on_the_cpu_are_not_recorded(caplog):
+    class Uploads(nn.Linear):
+        def forward(self, x):
+            return functional.linear(x, self.weight.to(x.device))
+
+    with counting() as moved:
+        od.compile(Uploads(4, 4))(torch.empty(2, 4, device="meta"))
+    assert (moved.recordings, "offloaded to the CPU" in caplog.text) == (0, True)

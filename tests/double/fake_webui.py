@@ -2,16 +2,22 @@
 
 import collections
 import importlib.util
+import json
+import re
 import runpy
 import sys
+import threading
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import gradio
 import torch
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
 from ldm.modules.attention import CrossAttention
+from ldm.modules.diffusionmodules.model import Decoder
 
-from helpers import ldm_unet
+from helpers import ldm_unet, seed_parameters
 
 HERE = Path(__file__).parent
 ADAPTER = "onediff_sd_webui.webui"
@@ -23,6 +29,26 @@ class OptionInfo:
 
     def info(self, _text):
         return self
+
+
+class Options:
+    def __init__(self):
+        vars(self).update(data={"upcast_attn": False}, restricted_opts=set())
+
+    def __getattr__(self, name):
+        try:
+            return self.data[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+    def __setattr__(self, name, value):
+        self.data[name] = value
+
+    def add_option(self, key, option):
+        self.data.setdefault(key, option.default)
+
+    def save(self, file):
+        file.write_text(json.dumps(self.data))
 
 
 class Callbacks:
@@ -43,30 +69,67 @@ def module_from(name, file):
     return module
 
 
+class Script:
+    @property
+    def name(self):
+        return self.title().lower()
+
+
+class Processing(SimpleNamespace):
+    def __init__(self, **fields):
+        usual = {"prompt": "", "width": 256, "height": 256, "batch_size": 1, "scripts": None, "script_args": None}
+        usual.update(before_step=lambda step: None, afterwards=lambda: None)
+        super().__init__(**{**usual, **fields}, extra_generation_params={}, comments={})
+
+    def comment(self, text):
+        self.comments[text] = 1
+
+    def close(self):
+        pass
+
+
+class Vae(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        layout = {"ch": 32, "out_ch": 3, "ch_mult": [1], "num_res_blocks": 1, "attn_resolutions": []}
+        self.decoder = seed_parameters(Decoder(**layout, in_channels=3, resolution=32, z_channels=4))
+
+    def decode(self, latents):
+        return self.decoder(latents)
+
+
 class FakeWebUI:
     def __init__(self, patch, folder):
         self.callbacks = Callbacks()
         self.networks = module_from("networks", "fake_networks.py")
         self.attention = module_from("modules.sd_hijack_optimizations", "fake_attention.py")
-        self.opts = SimpleNamespace(data={}, restricted_opts=set(), upcast_attn=False)
-        self.opts.add_option = lambda key, option: self.opts.data.setdefault(key, option.default)
+        self.opts = Options()
         self.cmd_opts = SimpleNamespace(api=True, nowebui=False, api_auth=None, lowvram=False)
-        self.model_data = SimpleNamespace(sd_model=None, loaded_sd_models=[])
+        vars(self.cmd_opts).update(hide_ui_dir_config=False, no_prompt_history=False)
+        self.model_data = SimpleNamespace(sd_model=None)
         self.sd_unet = SimpleNamespace(current_unet=None)
-        modules = SimpleNamespace(
+        shared = SimpleNamespace(opts=self.opts, cmd_opts=self.cmd_opts, OptionInfo=OptionInfo, hide_dirs={})
+        vars(shared).update(loaded_hypernetworks=[], config_filename=folder / "config.json", total_tqdm=[])
+        shared.state = SimpleNamespace(interrupted=False, skipped=False, begin=lambda job: None, end=lambda: None)
+        self.modules = SimpleNamespace(
+            call_queue=SimpleNamespace(queue_lock=threading.Lock()),
             devices=SimpleNamespace(dtype_unet=None, dtype_inference=None, unet_needs_upcast=False, force_fp16=False),
+            extra_networks=SimpleNamespace(activate=self.networks.load_networks),
             paths=SimpleNamespace(data_path=str(folder), script_path=str(folder)),
-            processing=SimpleNamespace(process_images=self.process_images),
-            script_callbacks=self.callbacks,
-            scripts=SimpleNamespace(Script=object),
-            sd_hijack_optimizations=self.attention,
-            sd_models=SimpleNamespace(model_data=self.model_data),
-            sd_unet=self.sd_unet,
-            shared=SimpleNamespace(
-                opts=self.opts, cmd_opts=self.cmd_opts, loaded_hypernetworks=[], OptionInfo=OptionInfo, hide_dirs={}
+            processing=SimpleNamespace(
+                process_images=lambda p: self.modules.processing.process_images_inner(p),
+                process_images_inner=self.process_images_inner,
+                StableDiffusionProcessingTxt2Img=Processing,
             ),
+            script_callbacks=self.callbacks,
+            scripts=SimpleNamespace(Script=Script, scripts_data=[]),
+            sd_hijack_optimizations=self.attention,
+            sd_models=SimpleNamespace(model_data=self.model_data, unload_model_weights=lambda: None),
+            sd_unet=self.sd_unet,
+            shared=shared,
+            ui_components=SimpleNamespace(ToolButton=lambda text, elem_id, tooltip: gradio.Button(text)),
         )
-        patch.setitem(sys.modules, "modules", modules)
+        patch.setitem(sys.modules, "modules", self.modules)
         patch.setitem(sys.modules, "modules.hypernetworks", SimpleNamespace(hypernetwork=ModuleType("hypernetwork")))
         patch.setitem(sys.modules, "networks", self.networks)
         patch.setattr(torch.nn.Linear, "forward", self.networks.network_Linear_forward)
@@ -76,9 +139,15 @@ class FakeWebUI:
         for name in [name for name in sys.modules if name.startswith(ADAPTER)]:
             del sys.modules[name]  # they hold the previous double
 
-        self.script = runpy.run_path(str(HERE.parent.parent / "scripts/onediff.py"))["OneDiffScript"]()
+        classes = runpy.run_path(str(HERE.parent.parent / "scripts/onediff.py"))
+        self.scripts = {name: classes[name]() for name in ("AlwaysOn", "OneDiff", "Positional")}
+        self.default_args = [0]
         with gradio.Blocks():
-            self.script.args_from, self.script.args_to = 2, 2 + len(self.script.ui(False))
+            for script in self.scripts.values():
+                script.args_from = len(self.default_args)
+                self.default_args += [control.value for control in script.ui(False)]
+                script.args_to = len(self.default_args)
+        self.default_args += [True, "a later script's"]
         self.callbacks.fire("ui_settings")
         self.load_checkpoint()
 
@@ -87,33 +156,39 @@ class FakeWebUI:
         return self.model_data.sd_model.model.diffusion_model
 
     def load_checkpoint(self, callback=True):
-        self.model_data.sd_model = SimpleNamespace(model=SimpleNamespace(diffusion_model=ldm_unet()))
+        model = SimpleNamespace(diffusion_model=ldm_unet())
+        self.model_data.sd_model = SimpleNamespace(model=model, first_stage_model=Vae(), is_sd1=True)
         for name, module in self.unet.named_modules():
             module.network_layer_name = name
         if callback:
             self.callbacks.fire("model_loaded", self.model_data.sd_model)
 
-    def process_images(self, p):
-        self.networks.loaded_networks[:] = [
-            SimpleNamespace(name=name, te_multiplier=strength, unet_multiplier=strength, dyn_dim=None)
-            for name, strength in p.loras.items()
-        ]
+    def api(self):
+        self.callbacks.fire("app_started", None, app := FastAPI())
+        return TestClient(app, base_url="http://testserver/onediff/v1")
+
+    @torch.no_grad()
+    def process_images_inner(self, p):
+        self.modules.extra_networks.activate(re.findall("<lora:(.):(.*?)>", p.prompt))
         generator = torch.Generator().manual_seed(0)
-        latents, text = torch.randn(2, 4, 32, 32, generator=generator), torch.randn(2, 77, 48, generator=generator)
+        latents = torch.randn(2, 4, p.height // 8, p.width // 8, generator=generator)
+        text = torch.randn(2, 77, 48, generator=generator)
         for step in range(3):
             p.before_step(step)
-            self.callbacks.fire("cfg_denoiser", SimpleNamespace(denoiser=SimpleNamespace(step=step)))
+            self.callbacks.fire("cfg_denoiser", SimpleNamespace(x=latents, denoiser=SimpleNamespace(step=step)))
             latents = latents - 0.3 * self.unet(latents, torch.full((2,), 900.0 - 300 * step), context=text)
             self.callbacks.fire("cfg_after_cfg", SimpleNamespace())
-        return SimpleNamespace(latents=latents, infotext=p.extra_generation_params, comments=list(p.comments))
+        image = self.model_data.sd_model.first_stage_model.decode(latents[:1])
+        p.afterwards()
+        return SimpleNamespace(image=image, infotext=dict(p.extra_generation_params), comments=list(p.comments))
 
-    def generate(self, onediff, script_args=(), loras=None, before_step=lambda step: None):
-        p = SimpleNamespace(is_api=True, extra_generation_params={}, comments={}, loras=loras or {})
-        p.comment, p.before_step = lambda text: p.comments.update({text: 1}), before_step
-        if not onediff:
-            return self.process_images(p)
-        script = self.script
-        p.script_args = [1, "an earlier script's", *[None] * (script.args_to - script.args_from), {"enabled": False}]
-        p.scripts = SimpleNamespace(scripts=[script, SimpleNamespace(args_to=len(p.script_args))])
-        p.script_args[script.args_from : script.args_to] = script_args
-        return script.run(p, *p.script_args[script.args_from : script.args_to])
+    def generate(self, script=None, script_args=(), always_on=None, is_api=True, **fields):
+        """As the API does, this splices `script_args` into the list for all scripts, whatever its length."""
+        scripts = [*self.scripts.values(), SimpleNamespace(args_to=len(self.default_args))]
+        runner = SimpleNamespace(scripts=scripts, alwayson_scripts=scripts[:1])
+        p = Processing(is_api=is_api, scripts=runner, script_args=[0, always_on, *self.default_args[2:]], **fields)
+        if script is None:
+            return self.modules.processing.process_images(p)
+        share = slice(self.scripts[script].args_from, self.scripts[script].args_to)
+        p.script_args[share] = script_args
+        return self.scripts[script].run(p, *p.script_args[share])

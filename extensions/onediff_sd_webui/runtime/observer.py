@@ -14,7 +14,6 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-from ..graph.modes import no_garbage_collection
 from ..graph.record import LISTENER_CODE, Recorder
 from .guards import Guards
 from .host import Host, Trust, package_of
@@ -48,8 +47,7 @@ class Observer:
         self._chained = previous if callable(previous) else None
         sys.setprofile(self._on_event)
         try:
-            with no_garbage_collection():  # or anyone's finaliser may run in the middle, and be taken for a patch
-                yield
+            yield
         finally:
             if sys.getprofile() != self._on_event:
                 self._recorder.refuse("a profiler took over while it was being recorded")

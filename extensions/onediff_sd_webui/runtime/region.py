@@ -16,7 +16,7 @@ from torch.nn.modules import module as module_globals
 
 from ..engines.cuda_graphs import release_captures
 from ..engines.program import Program
-from ..graph.modes import another_tracer_is_active, autocast_state
+from ..graph.modes import another_tracer_is_active, autocast_state, no_garbage_collection
 from ..graph.nodes import Ineligible
 from ..graph.record import Recorder
 from .forwards import StandIn, is_own_forward
@@ -185,7 +185,9 @@ class Region(StandIn):
         guards = self._current_guards()
         recorder = Recorder(call.inputs, guards.snapshot.slot_of)
         count("recordings")
-        with _all_regions_eager(), recorder.listening(), Observer(self.shared.host, guards, recorder).observing():
+        observer = Observer(self.shared.host, guards, recorder)
+        # A collection would run anyone's finalisers while the observer listens, and they would be taken for patches.
+        with no_garbage_collection(), _all_regions_eager(), recorder.listening(), observer.observing():
             expected = self.__wrapped__(*args, **kwargs)
         try:
             variant, result = self._build(call, recorder, expected)

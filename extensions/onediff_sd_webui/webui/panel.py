@@ -19,6 +19,7 @@ from .status import status
 LORA_ROWS = 6
 AS_IN_SETTINGS = "as in Settings"
 NO_LORA = "None"
+_JAVASCRIPT = "_js" if gradio.__version__.startswith("3.") else "js"
 _QUIETLY: dict[str, Any] = {"queue": False, "show_progress": "hidden"}
 
 
@@ -112,8 +113,8 @@ class Panel:
             lambda chosen: self._delete(str(chosen)),
             [row_id],
             [table, outcome],
-            _js="() => onediff.entryToDelete",
             show_progress="hidden",
+            **{_JAVASCRIPT: "() => onediff.entryToDelete"},
         )
         return table
 

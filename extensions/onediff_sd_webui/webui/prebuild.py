@@ -52,7 +52,7 @@ def parse_orders(body: Any) -> list[Order]:
         raise BadRequest(f"img2img must be true or false, not {img2img!r}")
     if not all(isinstance(prompt, str) for prompt in prompts):
         raise BadRequest("prompt and negative_prompt must be texts")
-    return [Order(*size, batch, img2img, *prompts) for size, batch in itertools.product(sizes, batch_sizes)]
+    return [Order(width, height, batch, img2img, *prompts) for width, height in sizes for batch in batch_sizes]
 
 
 def _some(body: dict[str, Any], key: str, default: Any) -> list[Any]:

@@ -1,0 +1,98 @@
+"""The extension in an unmodified Forge."""
+
+import itertools
+
+import pytest
+from real_webui import control_units
+
+pytestmark = pytest.mark.host
+BLOCKS, RES_BLOCKS, CONTROL_BLOCKS = 38, 22, 17
+PARTLY = "replay (partly eager)"
+
+
+@pytest.fixture(scope="module")
+def webui(launch):
+    with launch(host="Forge") as server:
+        yield server
+
+
+def script(name, *arguments):
+    return {"alwayson_scripts": {name: {"args": list(arguments)}}}
+
+
+@pytest.mark.parametrize(("mode", "calls"), [("txt2img", 3), ("img2img", 4)])
+def test_the_same_picture_and_no_trace_afterwards(mode, calls, webui):
+    before, compiled, after = webui.eager(mode), webui.compiled(mode), webui.eager(mode)
+    compiled.assert_same_as(before)
+    assert (compiled.calls, after.pixel_error(before), after.latent_error(before)) == ((calls, 0), 0, 0)
+
+
+def test_loras_swap_without_a_recording(webui):
+    a, b = "<lora:full-size-A:", "<lora:full-size-B:"
+    pictures = [webui.compare(prompt=f"a tower{loras}") for loras in ("", f"{a}1>", f"{a}0.4>{b}0.7>", "")]
+    for earlier, later in itertools.pairwise(pictures):
+        assert later.latent_error(earlier) > 1e-2
+        assert later.counted["recordings"] == 0
+    assert pictures[1].status["loras"]["active"] == [{"name": "full-size-A", "strength": 1}]
+    assert pictures[-1].latent_error(pictures[0]) == 0
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"enable_hr": True, "hr_scale": 2, "denoising_strength": 0.6, "hr_additional_modules": [], "hr_cfg": 5},
+        {"negative_prompt": "fog, " * 60, "batch_size": 2},
+        {"cfg_scale": 1},
+    ],
+    ids=lambda job: next(iter(job)),
+)
+def test_it_is_compiled_throughout(job, webui):
+    assert webui.compare(**job).counted["eager_calls"] == 0
+
+
+def test_controlnet(webui):
+    picture = webui.compare(**control_units({}))
+    assert picture.calls == (2 * (1 + CONTROL_BLOCKS) + 1, 0)
+    assert picture.latent_error(webui.compiled()) > 1e-2
+
+
+def test_a_patch_between_blocks_leaves_them_compiled(webui):
+    picture = webui.compare(
+        engine=PARTLY, **script("FreeU Integrated (SD 1.x, SD 2.x, SDXL)", True, 1.4, 1.4, 0.5, 0.5)
+    )
+    assert picture.counted["graph_calls"] == 2 * BLOCKS + 1
+    assert "forge_freeu.py" in picture.comments
+    assert picture.latent_error(webui.compare()) > 1e-2
+
+
+def test_a_patch_in_one_block_leaves_the_others_compiled(webui):
+    picture = webui.compare(engine=PARTLY, **script("PerturbedAttentionGuidance Integrated", True, 3))
+    assert picture.counted["graph_calls"] == 2 * (1 + BLOCKS - 1) + 1
+    assert picture.latent_error(webui.compare()) > 1e-2
+
+
+def test_a_quantised_model_runs_untouched_with_a_notice(webui):
+    picture = webui.compiled(probe="nf4")
+    assert "runs untouched because its weights are quantised (nf4)" in picture.comments
+    assert (picture.latent_error(webui.eager()), picture.counted["eager_calls"]) == (0, 0)
+
+
+@pytest.mark.parametrize("end", ["interrupt", "failure"])
+def test_a_job_that_ends_early_leaves_nothing_behind(end, webui):
+    webui.post(script_name="OneDiff", probe=end, steps=4)
+    assert (webui.status()["held_bytes"], webui.client.get("/probe").json()["left_behind"]) == (0, 0)
+
+
+def test_unloading_frees_the_model_and_the_next_one_compiles_nothing(webui):
+    before = webui.compiled()
+    webui.client.post("/sdapi/v1/unload-checkpoint").raise_for_status()
+    assert webui.status()["held_bytes"] == 0
+    after = webui.compiled()
+    assert (after.counted["compiles"], after.calls, after.latent_error(before)) == (0, (3, 0), 0)
+
+
+def test_a_restart_reuses_the_cache(webui):
+    before = webui.compiled()
+    webui.restart()
+    after = webui.compiled()
+    assert (after.counted["compiles"], after.counted["cache_hits"], after.pixel_error(before)) == (0, 2, 0)
