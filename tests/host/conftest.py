@@ -4,7 +4,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from real_webui import WebUI, is_forge, prepare, write_models
+
+pytest.register_assert_rewrite("real_webui")
+
+from real_webui import WebUI, is_forge, prepare, write_models  # noqa: E402
 
 
 @pytest.fixture(scope="session")

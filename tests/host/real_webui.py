@@ -72,7 +72,7 @@ def prepare(folder, data, extensions=(), **settings):
     (data / "config.json").write_text(json.dumps({**usual, **settings}))
 
 
-@dataclass
+@dataclass(repr=False)
 class Picture:
     pixels: numpy.ndarray
     latents: numpy.ndarray

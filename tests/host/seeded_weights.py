@@ -43,8 +43,9 @@ def _parts(kind, layer, noise):
         down, up = noise(RANK, *inputs, size=fan_in**-0.5), noise(outputs, RANK, *[1] * (len(inputs) - 1))
         lengths = {"dora_scale": noise(1, inputs[0], *[1] * (len(inputs) - 1)) + (outputs / inputs[0]) ** 0.5}
         return {"lora_down.weight": down, "lora_up.weight": up, **(lengths if kind == "dora" else {})}
-    if kind == "full":  # gives Q, K and V a bias, which they lack
-        return {"diff": noise(outputs, *inputs, size=0.2 * fan_in**-0.5), "diff_b": noise(outputs)}
+    if kind == "full":  # A1111 itself fails on a bias for a layer that has none
+        bias = {} if layer.bias is None else {"diff_b": noise(outputs)}
+        return {"diff": noise(outputs, *inputs, size=0.2 * fan_in**-0.5), **bias}
     if kind == "hada":
         left, right = ({"a": noise(outputs, RANK, size=0.3), "b": noise(RANK, fan_in)} for _ in range(2))
         return {f"hada_w{n}_{half}": pair[half] for n, pair in ((1, left), (2, right)) for half in "ab"}

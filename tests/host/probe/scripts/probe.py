@@ -90,7 +90,7 @@ def make_the_vae_overflow():
         return output * torch.nan
 
     devices.dtype_vae = torch.bfloat16
-    handle = vae().bfloat16().post_quant_conv.register_forward_hook(overflow)
+    handle = vae().to(torch.bfloat16).post_quant_conv.register_forward_hook(overflow)
 
 
 class StandInDetector:
