@@ -129,6 +129,7 @@ class WebUI:
                 [*command, *(flags or ["--api"])], cwd=self.folder, env=environment, stdout=log, stderr=log
             )
         self.client = httpx.Client(base_url=self.url, timeout=3600, auth=auth, trust_env=False)
+        self.client.headers["Connection"] = "close"  # the WebUI drops the connection after an error
         self._wait_for_a_load_other_than(None)
 
     def reload_ui(self):

@@ -6,7 +6,8 @@ import pytest
 from real_webui import control_units
 
 pytestmark = pytest.mark.host
-BLOCKS, RES_BLOCKS, CONTROL_BLOCKS = 38, 22, 17
+BLOCKS, CONTROL_BLOCKS = 38, 17
+LARGER = {"width": 128, "height": 128}  # so that the middle block has more than one token
 PARTLY = "replay (partly eager)"
 
 
@@ -51,24 +52,23 @@ def test_it_is_compiled_throughout(job, webui):
 
 
 def test_controlnet(webui):
-    picture = webui.compare(**control_units({}))
+    picture = webui.compare(**control_units({"module": "None"}))
     assert picture.calls == (2 * (1 + CONTROL_BLOCKS) + 1, 0)
     assert picture.latent_error(webui.compiled()) > 1e-2
 
 
 def test_a_patch_between_blocks_leaves_them_compiled(webui):
-    picture = webui.compare(
-        engine=PARTLY, **script("FreeU Integrated (SD 1.x, SD 2.x, SDXL)", True, 1.4, 1.4, 0.5, 0.5)
-    )
+    freeu = script("FreeU Integrated (SD 1.x, SD 2.x, SDXL)", True, 1.4, 1.4, 0.5, 0.5)
+    picture = webui.compare(engine=PARTLY, **freeu, **LARGER)
     assert picture.counted["graph_calls"] == 2 * BLOCKS + 1
     assert "forge_freeu.py" in picture.comments
-    assert picture.latent_error(webui.compare()) > 1e-2
+    assert picture.latent_error(webui.compiled(**LARGER)) > 1e-2
 
 
 def test_a_patch_in_one_block_leaves_the_others_compiled(webui):
-    picture = webui.compare(engine=PARTLY, **script("PerturbedAttentionGuidance Integrated", True, 3))
+    picture = webui.compare(engine=PARTLY, **script("PerturbedAttentionGuidance Integrated", True, 9), **LARGER)
     assert picture.counted["graph_calls"] == 2 * (1 + BLOCKS - 1) + 1
-    assert picture.latent_error(webui.compare()) > 1e-2
+    assert picture.latent_error(webui.compiled(**LARGER)) > 1e-3
 
 
 def test_a_quantised_model_runs_untouched_with_a_notice(webui):

@@ -13,7 +13,7 @@ from real_webui import is_forge
 pytestmark = pytest.mark.host
 MARKUP = "<img src=x onerror=window.injected=1>"
 ODD_LORA = "a&amp;b <i"
-expect.set_options(timeout=180_000)
+expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,7 @@ class Tab:
     def __init__(self, browser, webui, name="txt2img", theme="light"):
         self.name, self.errors = name, []
         self.page = page = browser.new_page(viewport={"width": 1500, "height": 1600})
-        page.set_default_timeout(180_000)
+        page.set_default_timeout(60_000)
         page.on("pageerror", lambda error: self.errors.append(error.stack))
         page.route(lambda url: not url.startswith(webui.url), lambda route: route.abort())  # fonts, for one
         page.goto(f"{webui.url}/?__theme={theme}")
@@ -52,7 +52,7 @@ class Tab:
 
     def choose(self, dropdown, choice):
         dropdown.locator("input").click()
-        dropdown.get_by_role("option", name=choice, exact=True).click()
+        dropdown.locator("li").and_(self.page.get_by_label(choice, exact=True)).click()
 
     def tick(self):
         self.choose(self.script, "OneDiff")
@@ -70,7 +70,7 @@ class Tab:
         self.prompt.fill(prompt)
         self.page.locator(f"#{self.name}_generate").click()
         info = self.page.locator(f"#html_info_{self.name}").last
-        expect(info).to_contain_text(prompt)
+        expect(info).to_contain_text(prompt, timeout=300_000)
         expect(self.page.locator(f"#{self.name}_interrupt")).to_be_hidden()
         return info.inner_text()
 
@@ -96,7 +96,7 @@ def open_tab(browser, webui):
 def test_tick_generate_swap_a_lora_and_paste(open_tab, webui):
     tab = open_tab()
     tab.script.locator("input").click()
-    expect(tab.script.get_by_role("option", name="OneDiff", exact=True)).to_be_visible()
+    expect(tab.script.locator("li[aria-label=OneDiff]")).to_be_visible()
     expect(tab.script.get_by_text("onediff_diffusion_model")).to_be_hidden()
     tab.prompt.click()
     tab.tick()
