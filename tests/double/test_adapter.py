@@ -71,6 +71,28 @@ def test_a_model_that_arrives_between_steps_is_compiled_and_the_old_one_freed(we
     assert old() is None
 
 
+def test_a_model_that_the_host_drops_in_a_job_is_freed_at_once(webui):
+    old = weakref.ref(webui.unet)
+
+    def switch(step):
+        if step == 1:
+            webui.load_checkpoint()
+            gc.collect()
+            assert old() is None
+
+    assert webui.generate("OneDiff", before_step=switch).infotext == {"OneDiff": "replay"}
+
+
+def test_only_a_graph_that_a_swap_replaces_counts_as_a_recompile(webui):
+    api = webui.api()
+    webui.generate("OneDiff", width=64, height=64)
+    webui.generate("OneDiff", width=128, height=64, prompt="<lora:A:0.1>")
+    assert api.get("status").json()["loras"]["recompiles"] == 0
+    webui.unet.out[2].bias = None
+    webui.generate("OneDiff", width=128, height=64, prompt="<lora:A:0.2>")
+    assert api.get("status").json()["loras"]["recompiles"] == 1
+
+
 def test_an_interrupt_leaves_no_patch(webui):
     def interrupt(step):
         if step == 2:

@@ -29,7 +29,7 @@ def launched(folder, models, extensions=(), **job):
 def timed(generate, **job):
     start = time.perf_counter()
     picture = generate(**job)
-    assert picture.counted["eager_calls"] == 0, picture.comments
+    assert picture.engine in (None, "replay"), picture.comments
     return time.perf_counter() - start, picture
 
 
@@ -41,10 +41,8 @@ def whole_images(folder, models, options):
             for seed in range(options.rounds):
                 fast, compiled = timed(webui.compiled, **job, steps=options.steps, seed=seed)
                 slow, eager = timed(webui.eager, **job, steps=options.steps, seed=seed)
-                print(
-                    f"{options.steps} steps, {name}: eager {slow:.1f} s, {compiled.engine} {fast:.1f} s, {slow / fast:.2f}x;",
-                    f"latents differ by {compiled.latent_error(eager):.1e}, pixels by {compiled.pixel_error(eager)}/255",
-                )
+                print(f"{options.steps} steps, {name}: eager {slow:.1f} s, compiled {fast:.1f} s, {slow / fast:.2f}x")
+                print(f"  latents differ by {compiled.latent_error(eager):.1e}, pixels {compiled.pixel_error(eager)}")
 
 
 def first_images(folder, models, _options):

@@ -52,7 +52,8 @@ def test_it_is_compiled_throughout(job, webui):
 
 
 def test_controlnet(webui):
-    picture = webui.compare(**control_units({"module": "None"}))
+    names = webui.client.get("/controlnet/model_list").json()["model_list"]
+    picture = webui.compare(**control_units({"module": "None", "model": next(n for n in names if "control" in n)}))
     assert picture.calls == (2 * (1 + CONTROL_BLOCKS) + 1, 0)
     assert picture.latent_error(webui.compiled()) > 1e-2
 

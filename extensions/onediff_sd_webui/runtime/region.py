@@ -65,6 +65,7 @@ class Region(StandIn):
         self.shared = shared
         self._guards: Guards | None = None
         self._variants: collections.OrderedDict[_Signature, Variant | Ineligible] = collections.OrderedDict()
+        self._keys_before_change: dict[_Signature, str] = {}
         self._fruitless = 0
         self._rest = (0, Ineligible())
         self._lock = threading.RLock()
@@ -121,6 +122,9 @@ class Region(StandIn):
         signature = _Signature(circumstances, outline)
         reachable, changed = self._current_guards().check()
         if changed:
+            self._keys_before_change = {
+                on: each.key for on, each in self._variants.items() if isinstance(each, Variant)
+            }
             self._variants.clear()
             self._count_fruitless(Ineligible(_CHANGING_STATE))
         _refuse_gradients(inputs, reachable)
@@ -196,6 +200,7 @@ class Region(StandIn):
         else:
             if self.shared.times and all(other.subject != variant.subject for other in self.variants):
                 variant.timing = Timing()
+            self.shared.replaced_graphs += self._keys_before_change.pop(call.signature, variant.key) != variant.key
             self._remember(call.signature, variant)
             self.shared.count_graph_call(variant.key)
             return result

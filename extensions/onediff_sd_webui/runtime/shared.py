@@ -20,6 +20,7 @@ class Shared:
         self.subject = Subject()  # what the present calls are for
         self.compiling: str | None = None  # the name of the region that is being recorded
         self.keys_used: set[str] = set()
+        self.replaced_graphs = 0  # times that a change to the model gave a known kind of call another graph
         self.derived = DerivedWeights()
         self._told: dict[str, str] = {}
 
@@ -45,3 +46,4 @@ class Shared:
     def start_afresh(self) -> None:
         self._told.clear()
         self.keys_used.clear()
+        self.replaced_graphs = 0

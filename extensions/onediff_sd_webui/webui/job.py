@@ -18,6 +18,7 @@ from ..runtime.model import CompiledModel
 from ..runtime.options import BACKENDS
 from ..runtime.programs import programs_in
 from ..runtime.reporting import notify, stats
+from ..runtime.shared import Shared
 from . import infotext, settings
 from .adapter import Adapter, Offloading
 from .parts import CONTROL_MODEL, UNET, VAE_DECODER, VAE_ENCODER, Parts
@@ -32,7 +33,6 @@ class Job:
     def __init__(self, p: Any, request: Request, host: Adapter, parts: Parts) -> None:
         self.request = request
         self.notices: list[str] = []
-        self.size_is_new = True  # whether the UNet had no graph for this size and batch when the pass began
         self._p = p
         self._host = host
         self._parts = parts
@@ -40,8 +40,12 @@ class Job:
         self._counted_at_start = stats()
         self._undo = contextlib.ExitStack()
         self._unet: nn.Module | None = None
-        self._used: list[CompiledModel] = []
+        self._used: list[Shared] = []  # not the models, which the host may drop in the middle of a job
         self._keys_used: set[str] = set()
+
+    @property
+    def replaced_graphs(self) -> int:
+        return sum(shared.replaced_graphs for shared in self._used)
 
     def begin(self) -> None:
         # For params.txt, which the host writes before any step.
@@ -88,8 +92,6 @@ class Job:
             size = _size(latents, _PIXELS_PER_LATENT)
             in_use = [self._attach(module, name, size, self._p.batch_size, self._undo) for module, name in denoisers]
             self._parts.free_idle_denoisers(in_use)
-            known = [*in_use[0].variants(whole=True), *in_use[0].variants(whole=False)]
-            self.size_is_new = all(variant.subject != in_use[0].shared.subject for variant in known)
 
     def report(self) -> None:
         """Bring the infotext and the comments under the image up to date."""
@@ -97,9 +99,9 @@ class Job:
         self._p.extra_generation_params[infotext.KEY] = infotext.describe(
             replay.NAME, now.graph_calls - before.graph_calls, now.eager_calls - before.eager_calls
         )
-        for model in self._used:
-            self._keys_used |= model.shared.keys_used
-            self.add_notices(model.shared.told)
+        for shared in self._used:
+            self._keys_used |= shared.keys_used
+            self.add_notices(shared.told)
 
     def add_notices(self, messages: list[str]) -> None:
         for message in messages:
@@ -109,8 +111,8 @@ class Job:
 
     def _attach(self, module: nn.Module, name: str, size: str, batch: int, undo: contextlib.ExitStack) -> CompiledModel:
         model = self._parts.compiled(module, name)
-        if model not in self._used:
-            self._used.append(model)
+        if model.shared not in self._used:
+            self._used.append(model.shared)
             model.shared.start_afresh()
             if self.request.always_recompile:
                 model.forget()

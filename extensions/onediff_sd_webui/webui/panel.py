@@ -48,8 +48,7 @@ class Panel:
             self._add_switches()
             status_view = self._view("status")
             with gradio.Accordion("LoRA hot-swap", open=True, elem_id=self._id("loras")):
-                self._add_lora_rows()
-                lora_view = self._view("lora_status")
+                lora_view = self._add_loras()
             with gradio.Accordion("Graph cache", open=False, elem_id=self._id("cache")):
                 cache_view = self._add_cache()
             self._hidden_button("poll").click(self._poll, None, [status_view, lora_view, cache_view], **_QUIETLY)
@@ -76,16 +75,12 @@ class Panel:
         self._add_control(enabled, infotext.pasted_enabled)
         self._add_control(engine, infotext.pasted_engine)
 
-    def _add_lora_rows(self) -> None:
+    def _add_loras(self) -> Any:
         choices = [NO_LORA, *self._session.host.available_loras()]
         rows, names = [], []
         for row in range(LORA_ROWS):
             with gradio.Row(visible=row == 0, elem_classes=["onediff-row"]) as layout:
                 name = gradio.Dropdown(choices, value=NO_LORA, label=f"LoRA {row + 1}", elem_id=self._id(f"lora_{row}"))
-                if row == 0:
-                    rescan = ui_components.ToolButton(
-                        "\U0001f504", elem_id=self._id("rescan"), tooltip="Find new LoRAs"
-                    )
                 strength = gradio.Slider(-2, 2, 1.0, step=0.05, label="Strength", elem_id=self._id(f"strength_{row}"))
             name.do_not_save_to_config = strength.do_not_save_to_config = True
             rows.append(layout)
@@ -93,16 +88,27 @@ class Panel:
             self._add_control(strength, functools.partial(_pasted_strength, row=row))
         for name in names:
             name.change(_rows_in_use_and_one_more, names, rows, **_QUIETLY)
+        with gradio.Row(elem_classes=["onediff-footer"]):
+            view = self._view("lora_status")
+            rescan = ui_components.ToolButton("\U0001f504", elem_id=self._id("rescan"), tooltip="Find new LoRAs")
         rescan.click(self._rescan, None, names, **_QUIETLY)
+        return view
 
     def _add_cache(self) -> Any:
         hidden = settings.folder_is_hidden()
         with gradio.Row(visible=not hidden, elem_classes=["onediff-row"]):
             typed = "" if hidden else settings.typed_folder()
-            folder = gradio.Textbox(typed, label="Folder", max_lines=1, elem_id=self._id("folder"), scale=4)
+            folder = gradio.Textbox(
+                typed,
+                label="Folder",
+                placeholder="blank = the default",
+                max_lines=1,
+                elem_id=self._id("folder"),
+                scale=4,
+            )
             save = gradio.Button("Save folder", elem_id=self._id("save_folder"), min_width=120)
         table, outcome = self._view("entries"), self._view("outcome")
-        clear = gradio.Button("Clear the cache", elem_id=self._id("clear"))
+        clear = gradio.Button("Clear the cache", size="sm", elem_id=self._id("clear"))
         row_id = gradio.Textbox(visible=False)
         for unsaved in (folder, save, clear, row_id):
             unsaved.do_not_save_to_config = True

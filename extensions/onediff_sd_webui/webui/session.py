@@ -62,12 +62,12 @@ class Session:
 
     def before_step(self, params: Any) -> None:
         if job := self._job():
-            self.swaps.before_step()
+            self.swaps.before_step(job.replaced_graphs)
             job.before_step(params.x, starts_a_pass=params.denoiser.step == 0)
 
     def after_step(self, _params: Any) -> None:
         if job := self._job():
-            self.swaps.after_step(job.size_is_new)
+            self.swaps.after_step(job.replaced_graphs)
             job.report()
 
     def on_model_loaded(self, _sd_model: Any) -> None:

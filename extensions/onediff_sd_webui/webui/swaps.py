@@ -6,19 +6,18 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..runtime.reporting import stats
 from .adapter import Adapter
 
 
 class _Totals(NamedTuple):
     merge_seconds: float
-    compiles: int
+    replaced_graphs: int
 
 
 class Swaps:
     def __init__(self, host: Adapter) -> None:
         self.last_seconds: float | None = None
-        self.recompiles = 0  # in all first steps after a swap, at sizes that had graphs before it
+        self.recompiles = 0  # graphs that had to be replaced in the first step after a swap
         self._host = host
         self._started: float | None = None
         self._seconds_before_step = 0.0
@@ -31,20 +30,16 @@ class Swaps:
             self._started = start
         return result
 
-    def before_step(self) -> None:
+    def before_step(self, replaced_graphs: int) -> None:
         if self._started is not None:
             self._seconds_before_step, self._started = time.perf_counter() - self._started, None
-            self._totals_before_step = self._totals()
+            self._totals_before_step = _Totals(self._host.merge_seconds, replaced_graphs)
 
-    def after_step(self, size_is_new: bool) -> None:
+    def after_step(self, replaced_graphs: int) -> None:
         before, self._totals_before_step = self._totals_before_step, None
         if before is not None:
-            now = self._totals()
-            self.last_seconds = self._seconds_before_step + now.merge_seconds - before.merge_seconds
-            self.recompiles += 0 if size_is_new else now.compiles - before.compiles
+            self.last_seconds = self._seconds_before_step + self._host.merge_seconds - before.merge_seconds
+            self.recompiles += replaced_graphs - before.replaced_graphs
 
     def abandon(self) -> None:
         self._started = self._totals_before_step = None
-
-    def _totals(self) -> _Totals:
-        return _Totals(self._host.merge_seconds, stats().compiles)
