@@ -71,7 +71,8 @@ def test_freeu(launch):
         assert picture.latent_error(webui.eager(steps=3)) > 1e-2
 
 
-def test_tiled_vae(launch):
+def test_tiled_vae_and_tiled_diffusion(launch):
+    tiles = {"alwayson_scripts": {"Tiled Diffusion": {"args": [True, "MultiDiffusion", False, True, 0, 0, 24, 24, 8, 2]}}}
     tiled = {"alwayson_scripts": {"Tiled VAE": {"args": [True, 128, 8, False, False, False, False]}}}
     with launch("--nowebui", extensions=["multidiffusion-upscaler-for-automatic1111"]) as webui:
         picture = webui.compare("img2img", engine=PARTLY, **tiled)
@@ -79,6 +80,9 @@ def test_tiled_vae(launch):
         assert "VAE decoder" in picture.comments
         assert "tilevae.py" in picture.comments
         assert webui.compare("img2img").calls == (6, 0)
+        in_tiles = webui.compare(**tiles)
+        assert in_tiles.calls == (4 * 2 + 1, 0)
+        assert in_tiles.latent_error(webui.eager()) > 1e-2
 
 
 def test_adetailers_jobs_inherit_the_outer_jobs_state(launch, models):

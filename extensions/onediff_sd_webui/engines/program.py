@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,55 +12,60 @@ from ..graph.nodes import is_call, op_of, placeholders, spec
 from ..graph.ops import Kind, Op
 
 _LARGEST_KEPT_CONSTANT = 1 << 16  # elements
+_NO_KEYWORDS: dict[str, Any] = {}
+
+
+class _Slot(int):
+    """Among a step's arguments, the position of an earlier value."""
+
+    __slots__ = ()
 
 
 class _Step(NamedTuple):
-    node: fx.Node
-    function: Callable[..., Any]
-    flat: bool  # its nodes all stand directly among the positional arguments
-    last_use_of: list[fx.Node]
+    op: Op
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    flat: bool  # its slots all stand directly among the positional arguments
+    last_use_of: tuple[int, ...]
 
 
 class Routine:
-    """Computes `results` from `parameters` through the given calls."""
+    """Computes `results` from `parameters` through the given calls. It keeps no node, since a graph takes megabytes."""
 
     def __init__(self, parameters: Sequence[fx.Node], body: Sequence[fx.Node], results: Sequence[fx.Node]) -> None:
-        self.parameters = list(parameters)
-        self.results = list(results)
+        slots = {node: _Slot(position) for position, node in enumerate((*parameters, *body))}
+        last_user = {source: node for node in body for source in node.all_input_nodes if source not in results}
+        self._parameter_count = len(parameters)
+        self._results = [slots[node] for node in results]
         self._steps: list[_Step] = []
-        needed = set(results)
-        for node in reversed(body):
+        self.peak_bytes = live = 0  # the most memory that its own values take at once, counting views as copies
+        for node in body:
             op = op_of(node)
             assert op is not None
-            sources = node.all_input_nodes
-            nested = [value for value in node.args if not isinstance(value, fx.Node)]
-            flat = not _holds_node((nested, node.kwargs))
-            self._steps.append(_Step(node, op.function, flat, [source for source in sources if source not in needed]))
-            needed.update(sources)
-        self._steps.reverse()
-
-    @functools.cached_property
-    def peak_bytes(self) -> int:
-        """The most memory that its values take at once, counting views as copies."""
-        own = {step.node for step in self._steps}
-        live = peak = 0
-        for step in self._steps:
-            live += _bytes(step.node)
-            peak = max(peak, live)
-            live -= sum(_bytes(source) for source in step.last_use_of if source in own)
-        return peak
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), slots.__getitem__)
+            flat = not _holds_node(([value for value in node.args if not isinstance(value, fx.Node)], node.kwargs))
+            done = [source for source in node.all_input_nodes if last_user.get(source) is node]
+            self._steps.append(_Step(op, args, kwargs or _NO_KEYWORDS, flat, tuple(map(slots.__getitem__, done))))
+            live += _bytes(node)
+            self.peak_bytes = max(self.peak_bytes, live)
+            live -= sum(_bytes(source) for source in done if slots[source] >= len(parameters))
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
-        values = dict(zip(self.parameters, arguments, strict=True))
-        for node, function, flat, last_use_of in self._steps:
+        assert len(arguments) == self._parameter_count
+        values = list(arguments)
+        for op, args, kwargs, flat, last_use_of in self._steps:
             if flat:
-                values[node] = function(*[values[a] if type(a) is fx.Node else a for a in node.args], **node.kwargs)
+                values.append(op.function(*[values[a] if type(a) is _Slot else a for a in args], **kwargs))
             else:
-                args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-                values[node] = function(*args, **kwargs)
-            for source in last_use_of:
-                del values[source]
-        return [values[node] for node in self.results]
+                values.append(_call_with_nested_slots(op, args, kwargs, values))
+            for slot in last_use_of:
+                values[slot] = None
+        return [values[slot] for slot in self._results]
+
+
+def _call_with_nested_slots(op: Op, args: Any, kwargs: Any, values: list[Any]) -> Any:
+    args, kwargs = fx.node.map_aggregate((args, kwargs), lambda a: values[a] if type(a) is _Slot else a)
+    return op.function(*args, **kwargs)
 
 
 def _bytes(node: fx.Node) -> int:
