@@ -176,7 +176,7 @@ def test_the_status_names_what_runs_eagerly(open_tab, webui):
     tab = open_tab()
     tab.tick()
     webui.compiled(probe="wrapped unet")
-    expect(tab["status"]).to_contain_text("UNet runs block by block at most because its forward was replaced")
+    expect(tab["status"]).to_contain_text("UNet is not compiled as a whole because its forward was replaced")
     expect(tab["status"]).to_contain_text("probe.py")
     tab.screenshot("notice")
 

@@ -88,8 +88,8 @@ class CompiledModel:
         if current is not None and not is_own_forward(module, current):
             # Left alone: it could only run eagerly, and wrappers that wrap each other end in endless recursion.
             cause = f"its forward was replaced ({describe_callable(self.shared.host, current)})"
-            way = "block by block at most" if module is self.module else "eagerly"
-            self.shared.tell(cause, f"{region.name} runs {way} because {cause}")
+            way = "is not compiled as a whole" if module is self.module else "runs eagerly"
+            self.shared.tell(cause, f"{region.name} {way} because {cause}")
             return
         # Other code may have put back a bound method, or a region that it found there and that is no longer in use.
         region.function = current.function if isinstance(current, Region) else current

@@ -135,8 +135,11 @@ class Job:
         with contextlib.ExitStack() as undo:
             if offloads:
                 undo.callback(self._parts.free_memory)
-            self._attach(half, name, _size(given, _PIXELS_PER_LATENT if name == VAE_DECODER else 1), len(given), undo)
+            size = _size(given, _PIXELS_PER_LATENT if name == VAE_DECODER else 1)
+            model, before = self._attach(half, name, size, len(given), undo), stats()
             result = original(*args, **kwargs)
+            if stats() == before:
+                model.shared.count_eager_call(name, Ineligible("other code calls its layers one by one"))
         self.report()
         return result
 
