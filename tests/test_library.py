@@ -81,10 +81,10 @@ def test_any_kind_of_timestep_works():
         assert error(by_graph(step, latents, timestep, text).sample, unet(latents, timestep, text).sample) < 1e-4
 
 
-def test_the_blocks_of_a_unet_are_its_resblocks_and_transformers():
+def test_the_blocks_of_a_unet_are_its_resblocks_transformers_and_upsamplers():
     for unet, kinds in [
-        (ldm_unet(), {"UNetModel", "ResBlock", "SpatialTransformer"}),
-        (diffusers_unet(), {"UNet2DConditionModel", "ResnetBlock2D", "Transformer2DModel"}),
+        (ldm_unet(), {"UNetModel", "ResBlock", "SpatialTransformer", "Upsample"}),
+        (diffusers_unet(), {"UNet2DConditionModel", "ResnetBlock2D", "Transformer2DModel", "Upsample2D"}),
     ]:
         od.compile(unet)
         assert {type(module).__name__ for module in unet.modules() if "forward" in vars(module)} == kinds

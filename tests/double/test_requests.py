@@ -10,6 +10,7 @@ from fastapi import HTTPException
 
 import onediff_sd_webui as od
 from helpers import counting
+from onediff_sd_webui import passes
 
 SMALL = {"width": 64, "height": 64}
 
@@ -104,6 +105,14 @@ def test_the_routes_follow_the_hosts_api_flags(flags, auth, code, webui):
     response = webui.api().get("status", auth=auth)
     assert response.status_code == code
     assert response.json().get("graph_calls") == (od.stats().graph_calls if code == 200 else None)
+
+
+def test_status_names_what_is_compiling(webui, monkeypatch):
+    api, seen, rewrite = webui.api(), [], passes.rewrite
+    monkeypatch.setattr(passes, "rewrite", lambda graph: (seen.append(api.get("status").json()), rewrite(graph)))
+    webui.generate("OneDiff", **SMALL)
+    seen.append(api.get("status").json())
+    assert [(each["compiling"], len(each["compiled"])) for each in seen] == [("UNet", 0), ("VAE decoder", 1), (None, 2)]
 
 
 def test_a_deleted_graph_is_written_again(webui):

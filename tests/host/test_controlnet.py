@@ -4,7 +4,7 @@ import pytest
 from real_webui import control_units, seeded_image
 
 pytestmark = pytest.mark.host
-BLOCKS, RES_BLOCKS, CONTROL_BLOCKS = 38, 22, 17
+BLOCKS, BLOCKS_WITHOUT_ATTENTION, CONTROL_BLOCKS = 41, 25, 17
 PARTLY = "replay (partly eager)"
 
 
@@ -53,7 +53,7 @@ def test_an_ip_adapter_leaves_the_res_blocks_compiled(webui):
 
     unit = {"module": "ip-adapter_clip_h", "model": "ip-adapter_sd15", "ipadapter_input": [image_embedding()]}
     picture = webui.compare(engine=PARTLY, **control_units({**unit, "image": None}))
-    assert picture.counted["graph_calls"] == 2 * RES_BLOCKS + 1
+    assert picture.counted["graph_calls"] == 2 * BLOCKS_WITHOUT_ATTENTION + 1
     assert "plugable_ipadapter.py" in picture.comments
     assert picture.latent_error(webui.compare()) > 1e-2
 
@@ -61,6 +61,6 @@ def test_an_ip_adapter_leaves_the_res_blocks_compiled(webui):
 @pytest.mark.parametrize("mode", ["reference_only", "reference_adain+attn"])
 def test_reference_mode_leaves_the_res_blocks_compiled(mode, webui):
     picture = webui.compare(engine=PARTLY, **control_units({"module": mode, "model": "None"}))
-    assert picture.counted["graph_calls"] >= 4 * RES_BLOCKS
+    assert picture.counted["graph_calls"] >= 4 * BLOCKS_WITHOUT_ATTENTION
     assert "hook.py" in picture.comments
     assert picture.latent_error(webui.compare()) > 1e-2

@@ -3,7 +3,7 @@
 import pytest
 
 pytestmark = pytest.mark.host
-BLOCKS = 38
+BLOCKS = 41
 PARTLY = "replay (partly eager)"
 
 
@@ -24,7 +24,7 @@ def test_tiled_vae_and_tiled_diffusion(launch):
     tiled = {"alwayson_scripts": {"Tiled VAE": {"args": [True, 128, 8, False, False, False, False]}}}
     with launch("--nowebui", extensions=["multidiffusion-upscaler-for-automatic1111"]) as webui:
         picture = webui.compare("img2img", engine=PARTLY, **tiled)
-        assert picture.counted["graph_calls"] == 4
+        assert picture.calls == (4, 2)
         assert "VAE decoder" in picture.comments
         assert "tilevae.py" in picture.comments
         assert webui.compare("img2img").calls == (6, 0)

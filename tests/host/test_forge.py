@@ -6,7 +6,7 @@ import pytest
 from real_webui import control_units
 
 pytestmark = pytest.mark.host
-BLOCKS, CONTROL_BLOCKS = 38, 17
+BLOCKS, CONTROL_BLOCKS = 41, 17
 LARGER = {"width": 128, "height": 128}  # so that the middle block has more than one token
 PARTLY = "replay (partly eager)"
 

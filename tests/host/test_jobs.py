@@ -6,7 +6,7 @@ from real_webui import encoded
 from seeded_weights import LORA_KINDS
 
 pytestmark = pytest.mark.host
-BLOCKS, RES_BLOCKS = 38, 22
+BLOCKS, BLOCKS_WITHOUT_ATTENTION = 41, 25
 HIRES = {"enable_hr": True, "hr_scale": 1.25, "denoising_strength": 0.6}
 MASK = encoded(Image.radial_gradient("L"))
 PARTLY = "replay (partly eager)"
@@ -124,7 +124,7 @@ def test_the_vaes_retry_in_fp32(webui):
 def test_a_patched_block_runs_eagerly_and_the_rest_do_not(job, cause, webui):
     webui.compiled()
     patched = webui.compare(engine=PARTLY, **job)
-    assert patched.counted["graph_calls"] >= 3 * RES_BLOCKS
+    assert patched.counted["graph_calls"] >= 3 * BLOCKS_WITHOUT_ATTENTION
     assert cause in patched.comments
     assert any(cause in notice and notice.startswith("UNet") for notice in patched.status["job_notices"])
     assert patched.latent_error(webui.compare()) > 1e-3
@@ -137,7 +137,7 @@ def test_token_merging(webui):
     assert merged.latent_error(eager) < 2e-3 < merged.latent_error(webui.compare()) / 10
     assert merged.pixel_error(eager) <= 2
     assert (merged.engine, "tomesd" in merged.comments) == (PARTLY, True)
-    assert merged.counted["graph_calls"] >= 4 * RES_BLOCKS
+    assert merged.counted["graph_calls"] >= 4 * BLOCKS_WITHOUT_ATTENTION
 
 
 def test_blocks_are_compiled_under_a_replaced_forward(webui):

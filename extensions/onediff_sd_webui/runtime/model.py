@@ -80,14 +80,19 @@ class CompiledModel:
         for region in self._regions.values():
             region.forget_graphs(keys)
 
+    def why_left_alone(self, module: nn.Module) -> str | None:
+        """Other code's forward could only run eagerly, and wrappers that wrap each other end in endless recursion."""
+        current = vars(module).get("forward")
+        if current is None or is_own_forward(module, current):
+            return None
+        return f"its forward was replaced ({describe_callable(self.shared.host, current)})"
+
     def _attach(self, module: nn.Module, region: Region) -> None:
         region.wake()
         current = vars(module).get("forward")
         if current is region:
             return
-        if current is not None and not is_own_forward(module, current):
-            # Left alone: it could only run eagerly, and wrappers that wrap each other end in endless recursion.
-            cause = f"its forward was replaced ({describe_callable(self.shared.host, current)})"
+        if cause := self.why_left_alone(module):
             way = "is not compiled as a whole" if module is self.module else "runs eagerly"
             self.shared.tell(cause, f"{region.name} {way} because {cause}")
             return
@@ -108,12 +113,17 @@ def _detach(region: Region) -> None:
 
 
 def _blocks(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
-    """The outermost modules that own a norm layer: in every UNet, the ResBlocks and the transformers."""
+    """The outermost modules that own a norm layer, which are the ResBlocks and transformers, and the upsamplers."""
     for name, child in module.named_children():
-        if not isinstance(child, _CONTAINERS) and _owns_a_norm(child):
+        if not isinstance(child, _CONTAINERS) and (_owns_a_norm(child) or _is_an_upsampler(child)):
             yield prefix + name, child
         else:
             yield from _blocks(child, f"{prefix}{name}.")
+
+
+def _is_an_upsampler(module: nn.Module) -> bool:
+    """Their convolutions are a UNet's largest."""
+    return "Upsample" in type(module).__name__ and any(isinstance(child, nn.Conv2d) for child in module.children())
 
 
 def _owns_a_norm(module: nn.Module) -> bool:

@@ -90,7 +90,9 @@ class Job:
             self._host.weights_may_have_changed()
             denoisers = [(unet, UNET), *((each, CONTROL_MODEL) for each in self._host.control_models(self._p))]
             size = _size(latents, _PIXELS_PER_LATENT)
-            in_use = [self._attach(module, name, size, self._p.batch_size, self._undo) for module, name in denoisers]
+            in_use = [self._use(module, name, size, self._p.batch_size) for module, name in denoisers]
+            for model in in_use:
+                _attach(model, self._undo)
             self._parts.free_idle_denoisers(in_use)
 
     def report(self) -> None:
@@ -109,7 +111,7 @@ class Job:
                 self.notices.append(message)
                 self._p.comment(f"OneDiff: {message}")
 
-    def _attach(self, module: nn.Module, name: str, size: str, batch: int, undo: contextlib.ExitStack) -> CompiledModel:
+    def _use(self, module: nn.Module, name: str, size: str, batch: int) -> CompiledModel:
         model = self._parts.compiled(module, name)
         if model.shared not in self._used:
             self._used.append(model.shared)
@@ -117,8 +119,6 @@ class Job:
             if self.request.always_recompile:
                 model.forget()
         model.shared.subject = Subject(self._host.family(), name, size, batch)
-        undo.callback(model.detach)
-        model.attach()
         return model
 
     def _run_vae(self, half: nn.Module, name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -136,10 +136,12 @@ class Job:
             if offloads:
                 undo.callback(self._parts.free_memory)
             size = _size(given, _PIXELS_PER_LATENT if name == VAE_DECODER else 1)
-            model, before = self._attach(half, name, size, len(given), undo), stats()
+            model = self._use(half, name, size, len(given))
+            if cause := model.why_left_alone(half):  # its blocks too, since Tiled VAE is there to save memory
+                model.shared.count_eager_call(name, Ineligible(cause))
+            else:
+                _attach(model, undo)
             result = original(*args, **kwargs)
-            if stats() == before:
-                model.shared.count_eager_call(name, Ineligible("other code calls its layers one by one"))
         self.report()
         return result
 
@@ -160,6 +162,11 @@ class Job:
         if message not in self.notices:
             self.add_notices([message])
             notify(message)
+
+
+def _attach(model: CompiledModel, undo: contextlib.ExitStack) -> None:
+    undo.callback(model.detach)
+    model.attach()
 
 
 def _size(images: Tensor, scale: int) -> str:
