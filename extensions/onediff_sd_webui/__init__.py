@@ -1,7 +1,23 @@
 """Runs a diffusion model as a compiled graph: the same result, faster. Only the names below are public."""
 
-from .runtime.library import compile, restore
-from .runtime.options import Options
-from .runtime.reporting import stats
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .runtime.library import compile, restore
+    from .runtime.options import Options
+    from .runtime.reporting import stats
 
 __all__ = ["Options", "compile", "restore", "stats"]
+_HOMES = {"Options": "options", "compile": "library", "restore": "library", "stats": "reporting"}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, because the doctor and OneFlow's worker must start where torch cannot be imported."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".runtime.{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,1 +1,1 @@
-"""Rewritten graphs on disk."""
+"""Rewritten graphs and compiled kernels on disk."""

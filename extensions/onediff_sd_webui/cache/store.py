@@ -1,4 +1,4 @@
-"""A folder of content-addressed entries. An entry is whole or absent, and holds only text.
+"""A folder of content-addressed entries, which several processes may share. An entry is one file, whole or absent.
 
 An entry is four lines: the format, a checksum, a description and the body. The checksum covers the key too, so that
 a file which was renamed cannot answer for another computation.
@@ -10,16 +10,25 @@ import contextlib
 import hashlib
 import os
 import re
+import time
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+import filelock
 
 from .about import About
 
 FORMAT = b"onediff-graph 1"
 SUFFIX = ".odgraph"
+DEFAULT_LIMIT_MB = 1024
+MAX_ENTRY_BYTES = 256 << 20
 _ENTRY_NAME = re.compile(rf"[0-9a-f]{{32}}{re.escape(SUFFIX)}")
-_ANY_FORMAT = re.compile(rb"onediff-graph \d+")
+_LEFTOVER_NAME = re.compile(rf"{_ENTRY_NAME.pattern}\.(partial|lock)")
+_LEFTOVER_SECONDS = 2 * 3600  # no live process holds one for so long
+_ANY_FORMAT = re.compile(rb"onediff-[a-z]+ \d+")
+_LONGEST_HEADER_LINE = 1 << 20
 
 
 class DamagedEntry(Exception):
@@ -37,18 +46,6 @@ class Entry(NamedTuple):
         return self.path.stem
 
 
-def cache_folder(typed: str | os.PathLike[str] | None, default: Path | None = None) -> Path:
-    """The folder as a person typed it. Blank means ONEDIFF_CACHE_DIR, then `default`, then the user's cache folder."""
-    for candidate in (typed, os.environ.get("ONEDIFF_CACHE_DIR")):
-        text = os.fspath(candidate or "").strip()
-        if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":
-            text = text[1:-1].strip()
-        if text:
-            return Path(os.path.abspath(os.path.expanduser(text)))
-    user_caches = os.environ.get("LOCALAPPDATA" if os.name == "nt" else "XDG_CACHE_HOME")
-    return default or Path(user_caches or os.path.expanduser("~/.cache"), "onediff-sd-webui")
-
-
 def make_key(*parts: str) -> str:
     """Other formats get other names, so that no release overwrites the entries of another."""
     digest = hashlib.sha256(b"\0".join([FORMAT, *(part.encode() for part in parts)]))
@@ -56,6 +53,8 @@ def make_key(*parts: str) -> str:
 
 
 class Store:
+    """It reads, replaces and deletes only files with its own kind of name, and never one in another format."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
@@ -69,28 +68,29 @@ class Store:
 
     def label(self, key: str, name: str) -> None:
         """The name goes inside the entry, so it is never a path. Raises as `read` and `write` do."""
-        found = self._read(key)
-        if found is not None and name not in found[0].labels:
-            about, body = found
-            self.write(key, body, about._replace(labels=(*about.labels, name)))
+        with self.locked(key, seconds=5):
+            found = self._read(key)
+            if found is not None and name not in found[0].labels:
+                about, body = found
+                self.write(key, body, about._replace(labels=(*about.labels, name)))
 
     def entries(self) -> list[Entry]:
-        """Never a file of the user's, nor an entry in another release's format."""
-        try:
-            paths = [path for path in self.folder.iterdir() if _ENTRY_NAME.fullmatch(path.name)]
-        except (OSError, ValueError):
-            return []
         entries = []
-        for path in paths:
+        for path in self._named(_ENTRY_NAME):
             with contextlib.suppress(OSError), path.open("rb") as file:  # another process may have deleted it
-                written_as, _, about = (file.readline().strip() for _ in range(3))
-                if written_as == FORMAT or not _ANY_FORMAT.fullmatch(written_as):
+                written_as, _, about = (file.readline(_LONGEST_HEADER_LINE) for _ in range(3))
+                if not _is_another_format(written_as):
                     status = os.fstat(file.fileno())
                     entries.append(Entry(path, About.loads(about), status.st_size, status.st_mtime))
         return entries
 
+    def foreign_files(self) -> list[Path]:
+        return [path for path in self._named(_ENTRY_NAME) if _is_foreign(path)]
+
     def write(self, key: str, body: str, about: About) -> None:
         """Raises OSError or ValueError if the folder cannot be written, and leaves nothing behind."""
+        if _is_foreign(self._path(key)):
+            return
         self.folder.mkdir(parents=True, exist_ok=True)
         unfinished = self.folder / f"{uuid.uuid4().hex}{SUFFIX}.partial"
         try:
@@ -103,9 +103,49 @@ class Store:
             with contextlib.suppress(OSError):
                 unfinished.unlink(missing_ok=True)
 
+    def discard(self, key: str) -> None:
+        if not _is_foreign(self._path(key)):
+            with contextlib.suppress(OSError, ValueError):
+                self._path(key).unlink()
+
+    def evict(self, limit_bytes: float, keep: str) -> None:
+        """Delete the least recently used entries until the rest fit."""
+        self.sweep()
+        entries = sorted(self.entries(), key=lambda entry: entry.last_used)
+        excess = sum(entry.bytes for entry in entries) - limit_bytes
+        for entry in entries:
+            if excess > 0 and entry.key != keep:
+                self.discard(entry.key)
+                excess -= entry.bytes
+
+    def sweep(self, older_than: float = _LEFTOVER_SECONDS) -> None:
+        """Delete what killed writers left."""
+        for path in self._named(_LEFTOVER_NAME):
+            with contextlib.suppress(OSError):
+                if time.time() - path.stat().st_mtime >= older_than:
+                    path.unlink()
+
+    @contextlib.contextmanager
+    def locked(self, key: str, seconds: float) -> Iterator[None]:
+        """Keeps other processes from making the same entry. That only saves work, so it goes on without the lock too."""
+        path = self.folder / f"{key}{SUFFIX}.lock"
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError, ValueError, NotImplementedError):  # a timeout is an OSError
+                self.folder.mkdir(parents=True, exist_ok=True)
+                if os.access(self.folder, os.W_OK):
+                    stack.enter_context(filelock.FileLock(path, timeout=seconds))
+                    stack.callback(_unlink_quietly, path)  # whoever still waits will find the entry
+            yield
+
     def _read(self, key: str) -> tuple[About, str] | None:
         try:
-            content = self._path(key).read_bytes()
+            with self._path(key).open("rb") as file:
+                if _is_another_format(file.readline(_LONGEST_HEADER_LINE)):
+                    return None
+                if os.fstat(file.fileno()).st_size > MAX_ENTRY_BYTES:
+                    raise DamagedEntry(f"{self._path(key)} is larger than any entry")
+                file.seek(0)
+                content = file.read()
         except (OSError, ValueError):  # ValueError: a name that the system cannot express
             return None
         checked = content.split(b"\n", 2)[-1]
@@ -114,9 +154,32 @@ class Store:
         about, _, body = checked.partition(b"\n")
         return About.loads(about), body.decode(errors="replace")
 
+    def _named(self, pattern: re.Pattern[str]) -> list[Path]:
+        try:
+            return [path for path in self.folder.iterdir() if pattern.fullmatch(path.name)]
+        except (OSError, ValueError):
+            return []
+
     def _path(self, key: str) -> Path:
         return self.folder / f"{key}{SUFFIX}"
 
 
 def _entry(key: str, checked: bytes) -> bytes:
     return b"\n".join([FORMAT, hashlib.sha256(key.encode() + checked).hexdigest().encode(), checked])
+
+
+def _is_another_format(first_line: bytes) -> bool:
+    return first_line.strip() != FORMAT and bool(_ANY_FORMAT.fullmatch(first_line.strip()))
+
+
+def _is_foreign(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return _is_another_format(file.readline(_LONGEST_HEADER_LINE))
+    except (OSError, ValueError):
+        return False
+
+
+def _unlink_quietly(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()

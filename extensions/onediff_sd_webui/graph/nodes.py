@@ -6,7 +6,7 @@ target is an `Op`, and each node that yields a tensor carries a `Spec`.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -88,3 +88,26 @@ def drop_unused(graph: fx.Graph) -> None:
     for node in reversed(list(graph.nodes)):
         if node.op == "call_function" and not node.users:
             graph.erase_node(node)
+
+
+def extract(parameters: Sequence[fx.Node], body: Sequence[Any], results: Sequence[fx.Node]) -> fx.Graph:
+    """These calls as a graph of their own, whose inputs are `parameters`."""
+    graph = fx.Graph()
+    copies = {node: add_placeholder(graph, "input", spec(node)) for node in parameters}
+    for node in body:
+        args: Any = fx.node.map_arg(node.args, copies.__getitem__)
+        kwargs: Any = fx.node.map_arg(node.kwargs, copies.__getitem__)
+        copies[node] = add_call(graph, node.target, node.meta["spec"], *args, **kwargs)
+    graph.output(tuple(copies[node] for node in results))
+    return graph
+
+
+def results_of(graph: fx.Graph) -> list[Any]:
+    output: Any = next(iter(reversed(graph.nodes)))
+    return list(output.args[0])
+
+
+def main_device(graph: fx.Graph) -> torch.device:
+    """Where the work is done: a GPU's graph may have a few nodes on the CPU."""
+    devices = (spec(node).device for node in graph.nodes if node.meta.get("spec"))
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))

@@ -1,9 +1,10 @@
-"""A graph as JSON, and its hash. The text holds no weights and no names, and can call nothing outside the op table."""
+"""A graph as JSON. The text holds no weights and no names, and can call nothing outside the op table."""
 
 from __future__ import annotations
 
-import hashlib
+import itertools
 import json
+import re
 from typing import Any
 
 import torch
@@ -13,6 +14,12 @@ from .nodes import Spec, add_call, add_placeholder, op_of
 from .ops import OPS
 
 _CONSTANTS = {str(value): value for value in vars(torch).values() if type(value) in (torch.dtype, torch.memory_format)}
+
+# Each is far beyond SDXL's UNet, whose 5,000 nodes take 1 MB and nest 6 deep.
+MAX_CHARACTERS = 16 << 20
+MAX_NODES = 100_000
+MAX_DEPTH = 32
+_STRING_OR_NO_BRACKET = re.compile(r'"[^"]*"?|[^][{}"]+')
 
 
 class MalformedGraph(ValueError):
@@ -48,15 +55,31 @@ def dumps(graph: fx.Graph) -> str:
     return json.dumps([row(node) for node in graph.nodes], separators=(",", ":"))
 
 
-def content_hash(graph: fx.Graph) -> str:
-    return hashlib.sha256(dumps(graph).encode()).hexdigest()
-
-
 def loads(text: str) -> fx.Graph:
     try:
+        _refuse_outsized(text)
         return _read(json.loads(text))
-    except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
-        raise MalformedGraph(f"not a graph ({type(error).__name__}: {error})") from error
+    except (ValueError, TypeError, LookupError, AttributeError, RuntimeError, OverflowError) as error:
+        raise MalformedGraph(f"not a graph ({type(error).__name__}: {str(error)[:200]})") from error
+
+
+def _refuse_outsized(text: str) -> None:
+    """Before parsing: where the host has raised the recursion limit, deep nesting would crash the process."""
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError("it is too large")
+    if "\\" in text:  # no graph has one, and it could hide the end of a string
+        raise ValueError("it holds an escape")
+    steps = (1 if bracket in "[{" else -1 for bracket in _STRING_OR_NO_BRACKET.sub("", text))
+    if any(not 0 <= depth <= MAX_DEPTH for depth in itertools.accumulate(steps)):
+        raise ValueError("it is nested too deeply, or its brackets do not match")
+
+
+def _checked_spec(fields: Any) -> Spec:
+    shape, dtype, device = fields
+    is_shape = isinstance(shape, tuple) and all(type(side) is int and side >= 0 for side in shape)
+    if not (is_shape and isinstance(dtype, torch.dtype) and isinstance(device, torch.device)):
+        raise ValueError("a node's shape, dtype or device is none")
+    return Spec(shape, dtype, device)
 
 
 def _read(rows: Any) -> fx.Graph:
@@ -83,12 +106,19 @@ def _read(rows: Any) -> fx.Graph:
     *body, (last_name, _, outputs, _) = rows
     if last_name != "output":
         raise ValueError("it does not end with an output")
+    if len(body) > MAX_NODES:
+        raise ValueError("it has too many nodes")
     for position, (name, result, args, kwargs) in enumerate(body):
         if name in ("input", "weight"):
-            nodes[position] = add_placeholder(graph, name, Spec(*decode(result)))
+            nodes[position] = add_placeholder(graph, name, _checked_spec(decode(result)))
         else:
             decoded = {key: decode(value) for key, value in kwargs.items()}
-            described = None if result is None else Spec(*decode(result))
+            if decoded.get("out") is not None or decoded.get("inplace"):
+                raise ValueError("a node writes to its argument")
+            described = None if result is None else _checked_spec(decode(result))
             nodes[position] = add_call(graph, OPS[name], described, *decode(args), **decoded)
-    graph.output(*decode(outputs))
+    (results,) = decode(outputs)
+    if not isinstance(results, tuple) or not all(isinstance(each, fx.Node) for each in results):
+        raise ValueError("its results are not nodes")
+    graph.output(results)
     return graph

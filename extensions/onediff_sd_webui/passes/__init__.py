@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -19,9 +20,19 @@ from .repeats import merge_repeats
 from .winograd import use_winograd
 
 
+def simplify(graph: fx.Graph) -> None:
+    """The passes that put none of our own kernels into the graph."""
+    _apply(graph, drop_no_ops, merge_repeats)
+
+
 def rewrite(graph: fx.Graph) -> None:
-    cpu_passes = [use_winograd, fuse_geglu, use_onednn, use_channels_last] if has_onednn() else []
-    for apply in (drop_no_ops, merge_repeats, *cpu_passes):
+    simplify(graph)
+    if has_onednn():
+        _apply(graph, use_winograd, fuse_geglu, use_onednn, use_channels_last)
+
+
+def _apply(graph: fx.Graph, *rewrites: Callable[[fx.Graph], None]) -> None:
+    for apply in rewrites:
         apply(graph)
         drop_unused(graph)
 

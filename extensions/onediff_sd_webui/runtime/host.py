@@ -88,3 +88,10 @@ class Host:
     def weights_version(self) -> Hashable:
         """A value that changes whenever weights may have changed unseen. None means that any call may follow one."""
         return None
+
+    def offloads_weights(self) -> bool:
+        return False
+
+    def is_interrupted(self) -> bool:
+        """Whether the user has stopped the job, which ends a wait for a build."""
+        return False

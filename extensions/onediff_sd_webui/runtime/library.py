@@ -7,14 +7,16 @@ from typing import Any, TypeVar, cast
 
 from torch import nn
 
-from ..cache.store import cache_folder
+from ..cache.folder import cache_folder
+from ..engines.names import AUTO, backend_named
 from .forwards import is_own_forward
 from .host import Host
 from .model import ATTRIBUTE, CompiledModel
-from .options import Options, check_backend, parse_options
+from .options import Options, parse_options
 from .programs import programs_in
 from .region import Region
 from .shared import Shared
+from .sources import end_oneflow_workers
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
@@ -29,8 +31,9 @@ def compile(target: Target, *, backend: str = "auto", options: Options | Mapping
     A module is changed in place and returned. For a function or a bound method, a new callable is returned.
     Compiling something again starts afresh, with the new options.
     """
-    check_backend(backend)
-    shared = Shared(_Library(), programs_in(cache_folder(parse_options(options).cache_dir)))
+    backend, chosen = backend_named(backend), parse_options(options)
+    shared = Shared(_Library(), programs_in(cache_folder(chosen.cache_dir)), times=backend == AUTO)
+    shared.backend, shared.wait, shared.programs.limit_mb = backend, chosen.wait, chosen.cache_limit_mb
     if not callable(target) or isinstance(target, type):
         raise TypeError(f"compile takes a torch.nn.Module, a method or a function, not {target!r}")
     if isinstance(target, nn.Module):
@@ -49,10 +52,12 @@ def restore(target: Target) -> Target:
     """Undo `compile` and free what it held. Returns the module, or the function that was compiled."""
     if isinstance(target, Region):
         target.active = False
+        end_oneflow_workers([variant.key for variant in target.variants])
         target.forget()
         target.shared.derived.release()
         return cast(Target, target.__wrapped__)
     model = CompiledModel.of(target) if isinstance(target, nn.Module) else None
     if model is not None:
+        end_oneflow_workers([variant.key for variant in model.variants(whole=True)])
         model.release()
     return target

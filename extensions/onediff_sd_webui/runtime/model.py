@@ -57,7 +57,7 @@ class CompiledModel:
             _detach(self._regions.pop(gone))
         for module, part_name in parts.items():
             if module not in self._regions:
-                self._regions[module] = Region(part_name, module, None, self.shared)
+                self._regions[module] = Region(part_name, module, None, self.shared, is_block=module is not self.module)
             self._attach(module, self._regions[module])
 
     def detach(self) -> None:

@@ -7,18 +7,27 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-BACKENDS = ("auto", "replay")
+from ..cache.store import DEFAULT_LIMIT_MB
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """cache_dir: where graphs are kept. Blank means ONEDIFF_CACHE_DIR, and then the user's cache folder."""
+    """cache_dir: where graphs are kept. Blank means ONEDIFF_CACHE_DIR, and then the user's cache folder.
+    cache_limit_mb: beyond this, the least recently used entries are deleted.
+    wait: a call blocks until its engine is built, instead of running on `replay` meanwhile.
+    """
 
     cache_dir: str | os.PathLike[str] | None = None
+    cache_limit_mb: float = DEFAULT_LIMIT_MB
+    wait: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.cache_dir, (str, os.PathLike, type(None))):
             raise TypeError(f"cache_dir must be a path, not {type(self.cache_dir).__name__}")
+        if type(self.cache_limit_mb) not in (int, float) or not self.cache_limit_mb > 0:
+            raise ValueError(f"cache_limit_mb must be a number above 0, not {self.cache_limit_mb!r}")
+        if not isinstance(self.wait, bool):
+            raise TypeError(f"wait must be True or False, not {self.wait!r}")
 
 
 def parse_options(options: Options | Mapping[str, Any] | None) -> Options:
@@ -31,8 +40,3 @@ def parse_options(options: Options | Mapping[str, Any] | None) -> Options:
         if key not in valid:
             raise ValueError(f"unknown option {key!r}; the options are: {', '.join(valid)}")
     return Options(**(options or {}))
-
-
-def check_backend(backend: object) -> None:
-    if backend not in BACKENDS:
-        raise ValueError(f"unknown backend {backend!r}; the backends are: {', '.join(BACKENDS)}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import hashlib
 import threading
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
@@ -14,56 +15,83 @@ from torch import fx
 
 from .. import passes
 from ..cache.about import About, Subject
-from ..cache.store import DamagedEntry, Store, make_key
-from ..engines import replay
+from ..cache.store import DEFAULT_LIMIT_MB, DamagedEntry, Store, make_key
+from ..engines.names import REPLAY
 from ..engines.program import Program
 from ..graph import serialise
+from ..graph.nodes import main_device
 from .reporting import count, notify
 
 MAX_IN_MEMORY = 128
+_SECONDS_FOR_ANOTHER_PROCESS = 20  # to rewrite one graph
 Result = TypeVar("Result")
+
+
+class Recorded:
+    """A recording as text, from which each engine's form is made."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self._text = serialise.dumps(graph)
+        self._rewritten: str | None = None
+        self.device = main_device(graph)
+        self.key = make_key(hashlib.sha256(self._text.encode()).hexdigest(), REPLAY, passes.identity())
+
+    def rewritten(self) -> str:
+        self._rewritten = self._rewritten or self._after(passes.rewrite)
+        return self._rewritten
+
+    def simplified(self) -> str:
+        return self._after(passes.simplify)
+
+    def _after(self, rewrite: Callable[[fx.Graph], None]) -> str:
+        graph = serialise.loads(self._text)
+        rewrite(graph)
+        return serialise.dumps(graph)
 
 
 class Programs:
     def __init__(self, folder: Path) -> None:
         self.store = Store(folder)
+        self.limit_mb: float = DEFAULT_LIMIT_MB
+        self.verdicts: dict[str, str] = {}  # those of `auto`, in case the folder cannot be written
         self._in_memory: collections.OrderedDict[str, Program] = collections.OrderedDict()
         self._lock = threading.Lock()
         self._warned = False
 
-    def use(self, graph: fx.Graph, subject: Subject, try_out: Callable[[Program, str], Result]) -> Result:
-        """What `try_out` returns for the graph's program and key; it raises to reject one. The graph is consumed."""
-        key = make_key(serialise.content_hash(graph), replay.NAME, passes.identity())
-        with self._lock:
-            program = self._in_memory.get(key)
+    def use(self, recorded: Recorded, subject: Subject, try_out: Callable[[Program], Result]) -> Result:
+        """What `try_out` returns for the `replay` engine's program; it raises to reject one."""
+        program = self.in_memory(recorded.key)
         if program is not None:
-            return self._keep(key, program, try_out(program, key))
-
-        damage = None
-        try:
-            text = self.store.read(key)
-            if text is not None:
-                program = Program(serialise.loads(text))
-                result = try_out(program, key)
+            return try_out(program)
+        text, damage = self._read(recorded.key)
+        if text is None:
+            with self.store.locked(recorded.key, _SECONDS_FOR_ANOTHER_PROCESS):
+                text, damage = self._read(recorded.key)
+                if text is None:
+                    self._rewrite(recorded, subject)
+        if text is not None:
+            try:
+                result = self._try(recorded.key, text, try_out)
+            except Exception as error:  # a fresh build shows whether the entry is to blame
+                damage = f"it was rejected: {error}"
+                self._rewrite(recorded, subject)
+            else:
                 count("cache_hits")
-                self.store.touch(key)
-                return self._keep(key, program, result)
-        except (DamagedEntry, serialise.MalformedGraph) as error:
-            damage = str(error)
-        except Exception as error:  # a fresh build shows whether the entry is to blame
-            damage = f"it was rejected: {error}"
-
-        passes.rewrite(graph)
-        count("compiles")
-        # Built from the text, so that this start and every later one run the very same program.
-        text = serialise.dumps(graph)
-        program = Program(serialise.loads(text))
-        result = try_out(program, key)
+                self.store.touch(recorded.key)
+                return result
+        try:
+            result = self._try(recorded.key, recorded.rewritten(), try_out)
+        except Exception:
+            self.store.discard(recorded.key)
+            raise
         if damage:
             notify(f"a damaged cache entry was rebuilt ({damage})")
+        return result
+
+    def save(self, key: str, body: str, about: About) -> None:
         with self._writing():
-            self.store.write(key, text, About(subject, replay.NAME))
-        return self._keep(key, program, result)
+            self.store.write(key, body, about)
+            self.store.evict(self.limit_mb * 1e6, keep=key)
 
     def note_use(self, key: str, label: str = "") -> None:
         self.store.touch(key)
@@ -71,17 +99,40 @@ class Programs:
             with self._writing(), contextlib.suppress(DamagedEntry):
                 self.store.label(key, label)
 
+    def in_memory(self, key: str) -> Program | None:
+        with self._lock:
+            if key in self._in_memory:
+                self._in_memory.move_to_end(key)
+            return self._in_memory.get(key)
+
+    def keep(self, key: str, program: Program) -> None:
+        with self._lock:
+            self._in_memory[key] = program
+            if len(self._in_memory) > MAX_IN_MEMORY:
+                self._in_memory.popitem(last=False)
+
     def forget(self, keys: Collection[str]) -> None:
         with self._lock:
             for key in keys:
                 self._in_memory.pop(key, None)
+                self.verdicts.pop(key, None)
 
-    def _keep(self, key: str, program: Program, result: Result) -> Result:
-        with self._lock:
-            self._in_memory[key] = program
-            self._in_memory.move_to_end(key)
-            if len(self._in_memory) > MAX_IN_MEMORY:
-                self._in_memory.popitem(last=False)
+    def _read(self, key: str) -> tuple[str | None, str | None]:
+        """The body, and what is wrong with the entry."""
+        try:
+            return self.store.read(key), None
+        except DamagedEntry as error:
+            return None, str(error)
+
+    def _rewrite(self, recorded: Recorded, subject: Subject) -> None:
+        """Saved before it is verified, so that other processes need not wait for this one's step."""
+        self.save(recorded.key, recorded.rewritten(), About(subject, REPLAY))
+        count("compiles")
+
+    def _try(self, key: str, text: str, try_out: Callable[[Program], Result]) -> Result:
+        program = Program(serialise.loads(text))
+        result = try_out(program)
+        self.keep(key, program)
         return result
 
     @contextlib.contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import math
 import operator
 import threading
 import time
@@ -14,16 +15,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as module_globals
 
+from ..cache.about import Subject
 from ..engines.cuda_graphs import release_captures
-from ..engines.program import Program
+from ..engines.diagnosis import EngineFailure
+from ..engines.engine import Engine
 from ..graph.modes import another_tracer_is_active, autocast_state, no_garbage_collection
 from ..graph.nodes import Ineligible
 from ..graph.record import Recorder
 from .forwards import StandIn, is_own_forward
 from .guards import Guards
 from .observer import Observer
+from .programs import Recorded
 from .reporting import count
+from .selection import Selection, Trial
 from .shared import Shared
+from .sources import note_lost_worker
 from .structure import Outline, flatten
 from .timing import Timing, timed
 from .variant import Variant
@@ -57,12 +63,14 @@ class _Unsettled(Ineligible):
 
 class Region(StandIn):
     def __init__(
-        self, name: str, module: nn.Module | None, function: Callable[..., Any] | None, shared: Shared
+        self, name: str, module: nn.Module | None, function: Callable[..., Any] | None, shared: Shared, *, is_block: bool = False
     ) -> None:
         super().__init__(module, function)
         self.name = name
         self.active = True
         self.shared = shared
+        self._is_block = is_block
+        self._doubted: set[_Signature] = set()
         self._guards: Guards | None = None
         self._variants: collections.OrderedDict[_Signature, Variant | Ineligible] = collections.OrderedDict()
         self._keys_before_change: dict[_Signature, str] = {}
@@ -84,12 +92,16 @@ class Region(StandIn):
             if isinstance(found, Variant):
                 try:
                     result = self._run(found, call, guard_seconds=time.perf_counter() - start)
+                except EngineFailure as error:  # a worker is gone; another engine takes this call and the next
+                    note_lost_worker(found.engine, error.finding)
+                    del self._variants[call.signature]
+                    return self._record(call, args, kwargs)
                 except Exception as error:  # graphs are pure, so eager can still answer, or raise an error of its own
                     found = _failure(error)
                     self._rest = (REST_AFTER_FAILURE, found)
                     self._free_memory()
                 else:
-                    self.shared.count_graph_call(found.key)
+                    self.shared.count_graph_call(found.engine_name, found.key, found.notice)
                     return result
         self.shared.count_eager_call(self.name, found)
         return self.__wrapped__(*args, **kwargs)
@@ -113,6 +125,7 @@ class Region(StandIn):
         inputs, outline = flatten((args, kwargs))
         circumstances = (
             self.shared.host.token(),
+            self.shared.backend,
             tuple((x.shape, x.stride(), x.dtype, x.device) for x in inputs),
             tuple(autocast_state().items()),
             torch.is_grad_enabled(),
@@ -130,7 +143,12 @@ class Region(StandIn):
         _refuse_gradients(inputs, reachable)
 
         found = self._variants.get(signature)
-        if found is not None:
+        if isinstance(found, Variant) and found.is_outdated:
+            if found.doubted_at < math.inf:
+                self._doubted.add(signature)
+            del self._variants[signature]
+            found = None
+        elif found is not None:
             self._variants.move_to_end(signature)
             self._fruitless = 0
         elif sum(known.circumstances == circumstances for known in self._variants) >= MAX_SCALAR_VARIANTS:
@@ -171,12 +189,19 @@ class Region(StandIn):
             return variant(call.inputs, call.reachable)
         if timing.eager is None:  # now, before a capture takes its memory
             variant.timing = None  # so that if eager fails, it is not tried again
-            with _all_regions_eager():
-                _, timing.eager = timed(lambda: self.__wrapped__(*call.args, **call.kwargs), call.inputs)
+            _, timing.eager = timed(lambda: self._run_eagerly(call), call.inputs)
             variant.timing = timing
         result, seconds = timed(lambda: variant(call.inputs, call.reachable), call.inputs)
         timing.samples.append(guard_seconds + seconds)
+        if timing.casts_doubt and call.signature not in self._doubted:
+            variant.doubted_at = time.monotonic()
         return result
+
+    def _run_eagerly(self, call: _Call) -> Any:
+        # A forward may empty the lists that it is given, and a contest calls it several times.
+        args, kwargs = self.shared.host.graph_arguments(self.module, call.args, call.kwargs)
+        with _all_regions_eager():
+            return self.__wrapped__(*args, **kwargs)
 
     def _record(self, call: _Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.shared.compiling = self.name
@@ -198,11 +223,14 @@ class Region(StandIn):
         except Exception as error:
             refusal = _failure(error)
         else:
-            if self.shared.times and all(other.subject != variant.subject for other in self.variants):
+            is_timed = variant.subject != Subject() and any(
+                (other.subject, other.engine_name) == (variant.subject, variant.engine_name) for other in self.variants
+            )
+            if self.shared.times and not is_timed:
                 variant.timing = Timing()
             self.shared.replaced_graphs += self._keys_before_change.pop(call.signature, variant.key) != variant.key
             self._remember(call.signature, variant)
-            self.shared.count_graph_call(variant.key)
+            self.shared.count_graph_call(variant.engine_name, variant.key, variant.notice)
             return result
         if isinstance(refusal, _Unsettled):
             self._count_fruitless(refusal, weight=3)
@@ -231,8 +259,8 @@ class Region(StandIn):
             raise _Unsettled("eager's own result holds NaN or infinity, so no graph can be verified")
         tolerance = tolerance_for(recording.graph)
 
-        def try_out(program: Program, key: str) -> tuple[Variant, Any]:
-            variant = Variant(program, key, recording.weight_slots, outline, self.shared)
+        def try_out(engine: Engine, name: str, key: str) -> tuple[Variant, Any]:
+            variant = Variant(engine, name, key, recording.weight_slots, outline, self.shared)
             result = variant(call.inputs, reachable)
             actual, actual_outline = flatten(result)
             if actual_outline != outline:
@@ -240,7 +268,9 @@ class Region(StandIn):
             verify(actual, outputs, tolerance)
             return variant, result
 
-        return self.shared.programs.use(recording.graph, self.shared.subject, try_out)
+        trial = Trial(try_out, lambda each: each(call.inputs, reachable), lambda: self._run_eagerly(call), call.inputs)
+        selection = Selection(Recorded(recording.graph), self.shared, trial, self._is_block)
+        return selection.make(doubts_graphs=call.signature in self._doubted)
 
     def _remember(self, signature: _Signature, outcome: Variant | Ineligible) -> Variant | Ineligible:
         self._variants[signature] = outcome
@@ -273,6 +303,8 @@ def _failure(error: Exception) -> Ineligible:
     if isinstance(error, Ineligible):
         error.__context__ = None
         return error.with_traceback(None)
+    if isinstance(error, EngineFailure):  # in a contest
+        return _Unsettled(f"an engine stopped ({error})")
     if isinstance(error, (torch.cuda.OutOfMemoryError, MemoryError)):
         return _Unsettled("its graph ran out of memory")
     return Ineligible(f"its graph failed ({type(error).__name__}: {error})")

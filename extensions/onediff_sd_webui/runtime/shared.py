@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 from ..cache.about import Subject
+from ..engines.names import AUTO
+from ..engines.program import Layouts, Program
+from ..engines.replay import Replay
 from ..graph.nodes import Ineligible
+from .builds import Build
 from .derived import DerivedWeights
 from .guards import Patched
 from .host import Host
@@ -17,6 +21,10 @@ class Shared:
         self.programs = programs
         self.captures = captures  # whether its graphs may become CUDA graphs
         self.times = times  # whether they are timed against eager
+        self.backend = AUTO
+        self.wait = False  # for a build
+        self.job_began_at: float | None = None  # None: each call is a job of its own
+        self.engines_used: set[str] = set()
         self.subject = Subject()  # what the present calls are for
         self.compiling: str | None = None  # the name of the region that is being recorded
         self.keys_used: set[str] = set()
@@ -28,8 +36,26 @@ class Shared:
     def told(self) -> list[str]:
         return list(self._told.values())
 
-    def count_graph_call(self, key: str) -> None:
+    @property
+    def waits(self) -> bool:
+        return self.wait and not self.host.is_interrupted()
+
+    def may_switch_to(self, build: Build) -> bool:
+        if self.job_began_at is None or self.waits:
+            return build.finished.is_set()
+        return build.finished_at < self.job_began_at
+
+    def replay(self, program: Program, layouts: Layouts | None = None) -> Replay:
+        def tell_uncaptured(reason: str) -> None:
+            self.tell(reason, f"a graph runs without CUDA graph capture because {reason}")
+
+        return Replay(program, lambda: count("captures"), tell_uncaptured, layouts)
+
+    def count_graph_call(self, engine: str, key: str, notice: str | None) -> None:
+        self.engines_used.add(engine)
         self.keys_used.add(key)
+        if notice:
+            self.tell(notice, notice)
         count("graph_calls")
 
     def count_eager_call(self, name: str, reason: Ineligible) -> None:
@@ -46,4 +72,5 @@ class Shared:
     def start_afresh(self) -> None:
         self._told.clear()
         self.keys_used.clear()
+        self.engines_used.clear()
         self.replaced_graphs = 0

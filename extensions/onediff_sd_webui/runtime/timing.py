@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 GRAPH_SAMPLES = 5
+# Both, since a smaller loss may be noise, and is not worth a change in the pixels.
+CLEAR_RATIO, CLEAR_SECONDS = 1.25, 0.005
 
 
 class Timing:
@@ -23,9 +25,18 @@ class Timing:
         return len(self.samples) >= GRAPH_SAMPLES
 
     @property
+    def casts_doubt(self) -> bool:
+        """Whether eager deserves a place in a contest."""
+        return self.is_complete and self.eager is not None and is_clearly_slower(min(self.samples), self.eager)
+
+    @property
     def graph(self) -> float | None:
         """On a GPU one sample holds the capture, so a single one says nothing."""
         return statistics.median_low(self.samples) if len(self.samples) > 1 else None
+
+
+def is_clearly_slower(graph: float, eager: float) -> bool:
+    return graph > max(CLEAR_RATIO * eager, eager + CLEAR_SECONDS)
 
 
 def timed(work: Callable[[], Any], inputs: Sequence[Tensor]) -> tuple[Any, float]:

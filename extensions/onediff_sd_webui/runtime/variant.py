@@ -2,31 +2,50 @@
 
 from __future__ import annotations
 
+import math
+import time
 from typing import Any
 
 from torch import Tensor
 
-from ..engines.program import Program
-from ..engines.replay import Replay
+from ..engines.engine import Arguments, Engine
+from ..engines.names import AUTO
 from ..graph.modes import plain_torch
-from .reporting import count
+from .builds import Build, builds
 from .shared import Shared
 from .structure import Outline, rebuild
 from .timing import Timing
 
 
 class Variant:
-    def __init__(self, program: Program, key: str, weight_slots: list[int], result: Outline, shared: Shared) -> None:
-        def tell_uncaptured(reason: str) -> None:
-            shared.tell(reason, f"a graph runs without CUDA graph capture because {reason}")
-
-        self.engine = Replay(program, lambda: count("captures"), tell_uncaptured)
+    def __init__(
+        self, engine: Engine, name: str, key: str, weight_slots: list[int], result: Outline, shared: Shared
+    ) -> None:
+        self.engine = engine
+        self.engine_name = name
         self.key = key
         self.subject = shared.subject
         self.timing: Timing | None = None
+        self.notice: str | None = None  # why this is not the engine that was asked for
+        self.awaited: Build | None = None  # the build of that engine
+        self.rivals: list[str] = []  # the keys of builds that `auto` would time against it
+        self.doubted_at = math.inf  # when it was seen to be slower than eager
+        self._chosen_at = shared.job_began_at or time.monotonic()
         self._weight_slots = weight_slots
         self._result = result
         self._shared = shared
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the engine should be chosen again."""
+        shared = self._shared
+        if self.awaited is not None:
+            return shared.waits or shared.may_switch_to(self.awaited)
+        if shared.backend != AUTO:
+            return False
+        now = shared.job_began_at or time.monotonic()
+        rivals = (build for build in map(builds.find, self.rivals) if build and not build.failure)
+        return self.doubted_at < now or any(self._chosen_at < build.finished_at < now for build in rivals)
 
     def weights(self, reachable: list[Tensor]) -> tuple[list[Tensor], list[Tensor | None]]:
         """The graph's weights as they are now, and those derived from them."""
@@ -37,5 +56,6 @@ class Variant:
     def __call__(self, inputs: list[Tensor], reachable: list[Tensor]) -> Any:
         with plain_torch():
             weights, derived = self.weights(reachable)
-            outputs = self.engine(inputs, weights, derived, self._shared.captures)
+            version = self._shared.host.weights_version()
+            outputs = self.engine(Arguments(inputs, weights, derived, self._shared.captures, version))
         return rebuild(self._result, outputs)

@@ -1,0 +1,145 @@
+"""Chooses the engine for a new recording. Every change of engine comes through here, and so is verified."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..engines.diagnosis import WorkerLost, diagnose
+from ..engines.engine import Engine
+from ..engines.names import AUTO, EAGER, ONEFLOW, REPLAY
+from ..engines.program import Layouts
+from ..graph.nodes import Ineligible
+from . import contest
+from .builds import Build, builds
+from .programs import Recorded
+from .reporting import notify
+from .shared import Shared
+from .sources import InductorSource, OneFlowSource, Source, note_lost_worker
+from .variant import Variant
+
+Verified = tuple[Variant, Any]  # with its result for the call in hand
+
+
+class Trial(NamedTuple):
+    """The call that was recorded."""
+
+    verify: Callable[[Engine, str, str], Verified]  # takes the engine's name and key too; raises to reject it
+    run: Callable[[Variant], Any]
+    run_eagerly: Callable[[], Any]
+    inputs: Sequence[Tensor]
+
+
+class Selection:
+    def __init__(self, recorded: Recorded, shared: Shared, trial: Trial, is_block: bool) -> None:
+        self._recorded, self._shared, self._trial = recorded, shared, trial
+        self._sources: dict[str, Source] = {}
+        # A OneFlow worker has one copy of the weights, which equal blocks would overwrite on every call.
+        for kind in (InductorSource,) if is_block else (InductorSource, OneFlowSource):
+            self._sources[kind.name] = kind(recorded, shared)
+        self._layouts: Layouts = []
+        self._verified: dict[str, Verified | None] = {}
+        self._awaited: Build | None = None
+        self._notice: str | None = None
+
+    def make(self, doubts_graphs: bool) -> Verified:
+        """Raises Ineligible where eager should answer."""
+        backend = self._shared.backend
+        if backend == ONEFLOW and backend not in self._sources:
+            self._notice = "oneflow compiles only whole models, so blocks run on replay"
+            backend = REPLAY
+        variant, result = (None if backend == AUTO else self._named(backend)) or self._auto(doubts_graphs)
+        variant.notice, variant.awaited = self._notice, self._awaited
+        if backend == AUTO:
+            variant.rivals = [source.key for source in self._sources.values()]
+        return variant, result
+
+    def _named(self, name: str) -> Verified | None:
+        """None if that engine cannot run."""
+        if name == REPLAY:
+            return self._replay()
+        source = self._sources[name]
+        if found := self._built(source):
+            return found
+        build = builds.find(source.key)
+        obstacle = (build and build.failure) or source.why_unavailable()
+        if obstacle is None:
+            stand_in = self._replay()  # first, since a build needs the layouts that this call shows
+            if build is None or not self._is_too_recent(build):
+                build = source.start(self._layouts)
+            while self._shared.waits and not build.finished.wait(0.1):
+                pass
+            del self._verified[name]  # so that it is looked for again
+            if found := self._built(source):
+                return found
+            obstacle = build.failure
+            if obstacle is None:
+                self._awaited, self._notice = build, f"{name} is being built; until then, replay makes the images"
+                return stand_in
+        self._notice = f"auto is used instead of {name}, because {obstacle}"
+        return None
+
+    def _auto(self, doubts_graphs: bool) -> Verified:
+        memory = contest.Memory(self._shared.programs, self._recorded)
+        verdict = memory.recall()
+        contenders = {*(verdict.contenders if verdict else [REPLAY])}
+        newcomers = [source for name, source in self._sources.items() if name not in contenders and self._built(source)]
+        if newcomers or (doubts_graphs and EAGER not in contenders):
+            entrants = {REPLAY: self._replay(), **{name: self._built(each) for name, each in self._sources.items()}}
+            runners: dict[str, Callable[[], Any]] = {
+                name: functools.partial(self._trial.run, entrant[0]) for name, entrant in entrants.items() if entrant
+            }
+            if doubts_graphs or EAGER in contenders:
+                runners[EAGER] = self._trial.run_eagerly
+            verdict = contest.hold(runners, self._trial.inputs)
+            memory.remember(verdict, self._shared.subject)
+        if verdict and verdict.winner == EAGER:
+            raise Ineligible("auto timed it as clearly faster than every graph; name an engine to overrule that")
+        may_use_winner = verdict and verdict.winner in self._sources and verdict.winner != self._shared.backend
+        return (self._named(verdict.winner) if verdict and may_use_winner else None) or self._replay()
+
+    def _replay(self) -> Verified:
+        found = self._verified.get(REPLAY) or self._shared.programs.use(
+            self._recorded,
+            self._shared.subject,
+            lambda program: self._trial.verify(self._shared.replay(program, self._layouts), REPLAY, self._recorded.key),
+        )
+        self._verified[REPLAY] = found
+        return found
+
+    def _built(self, source: Source) -> Verified | None:
+        if source.name not in self._verified:
+            self._verified[source.name] = self._load(source)
+        return self._verified[source.name]
+
+    def _load(self, source: Source) -> Verified | None:
+        build = builds.find(source.key)
+        if build is not None and (build.failure or self._is_too_recent(build)):
+            return None
+        engine = None
+        try:
+            engine = source.load()
+            if engine is None:
+                return None
+            found = self._trial.verify(engine, source.name, source.key)
+        except WorkerLost as lost:
+            assert engine is not None
+            note_lost_worker(engine, lost.finding)
+        except Exception as error:
+            cause = str(error) if isinstance(error, Ineligible) else f"{type(error).__name__}: {error}"
+            if build is not None and source.is_our_own_work:
+                build.failure = diagnose(cause)
+            else:
+                notify(f"a damaged cache entry is built again ({cause})")
+            source.discard()
+        else:
+            source.accept()
+            return found
+        return None
+
+    def _is_too_recent(self, build: Build) -> bool:
+        """An engine takes over only between jobs, unless the job waits for it."""
+        return not self._shared.may_switch_to(build)
