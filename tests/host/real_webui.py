@@ -122,6 +122,7 @@ class WebUI:
         command = [python_of(self.folder), "launch.py", *FLAGS.split(), "--port", str(port)]
         command += (FORGE_FLAGS if is_forge(self.folder) else A1111_FLAGS).split()
         command += ["--data-dir", self.data, "--models-dir", self.models]
+        command += ["--gradio-allowed-path", self.folder]  # with another data folder Forge refuses its own scripts
         environment = {**os.environ, **ENVIRONMENT}
         environment.pop("ONEDIFF_CACHE_DIR", None)
         with self.log.open("w") as log:
