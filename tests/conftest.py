@@ -1,5 +1,16 @@
+import math
+import os
+
 import pytest
 import torch
+
+from helpers import finish_builds
+from onediff_sd_webui.engines.inductor import client as inductor
+from onediff_sd_webui.engines.oneflow import client as oneflow
+from onediff_sd_webui.runtime import sources, timing
+from onediff_sd_webui.runtime.builds import builds
+
+CPU = torch.device("cpu")
 
 
 @pytest.fixture(autouse=True)
@@ -17,6 +28,25 @@ def seeded_inference():
         yield
 
 
+@pytest.fixture(autouse=True)
+def graphs_are_never_too_slow(monkeypatch):
+    """Or a busy machine would decide what `auto` runs. Its own tests set the times."""
+    monkeypatch.setattr(timing, "CLEAR_RATIO", math.inf)
+
+
+@pytest.fixture(autouse=True)
+def no_build_is_left():
+    yield
+    sources.end_oneflow_workers()
+    finish_builds()
+    builds._latest.clear()
+    builds._failures_in_a_row.clear()
+    sources._crashes.clear()
+
+
 def pytest_runtest_setup(item):
+    for engine, missing in (("inductor", inductor.why_unavailable(CPU)), ("oneflow", oneflow.why_unavailable(CPU))):
+        if item.get_closest_marker(engine) and missing:
+            (pytest.fail if os.environ.get("ONEDIFF_TEST_ALL_ENGINES") else pytest.skip)(str(missing))
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no NVIDIA GPU")

@@ -1,7 +1,14 @@
 import contextlib
 import dataclasses
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -10,6 +17,8 @@ from torch.nn import functional
 import onediff_sd_webui as od
 from onediff_sd_webui.engines.program import Program
 from onediff_sd_webui.graph.record import Recorder
+from onediff_sd_webui.runtime.builds import builds
+from onediff_sd_webui.runtime.programs import programs_in
 
 COUNTERS = [field.name for field in dataclasses.fields(od.stats()) if field.name != "notices"]
 
@@ -34,6 +43,69 @@ def by_graph(compiled, *args, **kwargs):
         result = compiled(*args, **kwargs)
     assert (moved.graph_calls, moved.eager_calls) == (1, 0), od.stats().notices[-1:]
     return result
+
+
+def by_engine(name, compiled, *args):
+    """Likewise, and that graph must have run on this engine."""
+    shared = (compiled._onediff if isinstance(compiled, nn.Module) else compiled).shared
+    shared.engines_used.clear()
+    result = by_graph(compiled, *args)
+    assert shared.engines_used == {name}, od.stats().notices[-3:]
+    return result
+
+
+def finish_builds():
+    for build in builds.unfinished():
+        assert build.finished.wait(600)
+
+
+def restart():
+    """Forgets what a new process would not know."""
+    finish_builds()
+    programs_in.cache_clear()
+    builds._latest.clear()
+
+
+def eventually(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return found
+
+
+def workers(module, parent=None):
+    """The live workers that run this module, among the descendants of `parent` or of this process."""
+    found = []
+    for child in psutil.Process(parent).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            command = child.cmdline()
+            if len(command) == 3 and command[1].endswith("start.py") and command[2].endswith(module):
+                found.append(child)
+    return found
+
+
+def is_dead(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def python(code, *arguments, **options):
+    """Starts a Python that can import the package and these helpers."""
+    paths = os.pathsep.join(str(Path(file).parents[depth]) for file, depth in ((od.__file__, 1), (__file__, 0)))
+    environment = {**os.environ, "PYTHONPATH": paths, **options.pop("env", {})}
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True, **options)
+
+
+def merge_a_lora(model):
+    """Through `.data`, which leaves no sign but the values."""
+    for weight in model.parameters():
+        if weight.dim() > 1:
+            update = (torch.randn(len(weight), 2) @ torch.randn(2, weight[0].numel())).view_as(weight)
+            weight.data += 0.2 * update * weight.norm() / update.norm()
 
 
 def record(function, inputs, weights=()):
@@ -110,6 +182,15 @@ def ldm_unet(**changes):
     config.update(attention_resolutions=[2], channel_mult=[1, 2], num_heads=4, legacy=False)
     config.update(use_spatial_transformer=True, context_dim=48)
     return seed_parameters(UNetModel(**{**config, **changes}))
+
+
+def sdxl_layout():
+    """Three levels, the first without attention, deeper transformers with linear projections, and a vector input."""
+    config = {"model_channels": 32, "channel_mult": [1, 2, 4], "attention_resolutions": [2, 4], "transformer_depth": 2}
+    config.update(num_heads=-1, num_head_channels=16, use_linear_in_transformer=True)
+    unet = ldm_unet(**config, num_classes=2)
+    unet.label_emb = seed_parameters(nn.Sequential(nn.Linear(24, 128), nn.SiLU(), nn.Linear(128, 128)))
+    return unet
 
 
 def diffusers_unet():

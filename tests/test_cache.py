@@ -1,6 +1,6 @@
-"""Graph files, and the folder that holds them."""
+"""The cache's folder and its entries."""
 
-import json
+import contextlib
 import os
 import random
 import shutil
@@ -10,16 +10,15 @@ import pytest
 import torch
 
 import onediff_sd_webui as od
-from helpers import Net, by_graph, counting, ldm_unet, net_input, record, run_graph, unet_inputs
+from helpers import Net, by_graph, counting, net_input, restart
 from onediff_sd_webui.cache import catalogue
 from onediff_sd_webui.cache.about import About, Subject
-from onediff_sd_webui.cache.store import DamagedEntry, Store, cache_folder, make_key
-from onediff_sd_webui.graph import serialise
-from onediff_sd_webui.runtime import programs
+from onediff_sd_webui.cache.folder import cache_folder
+from onediff_sd_webui.cache.store import DamagedEntry, Store, make_key
 
 
 def after_a_restart(function, *inputs, **options):
-    programs.programs_in.cache_clear()
+    restart()
     with counting() as moved:
         result = by_graph(od.compile(function, **options), *inputs)
     return result, (moved.compiles, moved.cache_hits)
@@ -66,28 +65,6 @@ def test_different_computations_never_share_an_entry(order):
             assert counted == expected_counts
 
 
-def test_a_graph_survives_its_text():
-    unet, inputs = ldm_unet(), unet_inputs(8, 8)
-    graph, weights, expected = record(unet, inputs, list(unet.parameters()))
-    loaded = serialise.loads(serialise.dumps(graph))
-    assert serialise.content_hash(loaded) == serialise.content_hash(graph)
-    assert torch.allclose(run_graph(loaded, inputs, weights), expected, atol=1e-5)
-
-
-@pytest.mark.parametrize("name", ["os.system", "torch.load", "eval", "Tensor.add_", "torch.randn"])
-def test_a_graph_file_can_call_nothing_outside_the_table(name):
-    rows = json.loads(serialise.dumps(record(torch.sin, [torch.ones(1)])[0]))
-    rows[1][0] = name
-    with pytest.raises(serialise.MalformedGraph, match=name):
-        serialise.loads(json.dumps(rows))
-
-
-@pytest.mark.parametrize("text", ["", "{}", "[]", "[[1]]", "[" * 100_000, '[["output",null,[[{"node":-1}]],{}]]'])
-def test_text_that_is_no_graph_is_refused(text):
-    with pytest.raises(serialise.MalformedGraph):
-        serialise.loads(text)
-
-
 def test_every_truncation_and_flipped_bit_is_detected(tmp_path):
     store, key = Store(tmp_path), make_key("a")
     store.write(key, "[1, 2]", About())
@@ -97,8 +74,9 @@ def test_every_truncation_and_flipped_bit_is_detected(tmp_path):
     for n in range(len(whole)):
         for damaged in (whole[:n], whole[:n] + bytes([whole[n] ^ 1 << flip.randrange(8)]) + whole[n + 1 :]):
             entry.write_bytes(damaged)
-            with pytest.raises(DamagedEntry):
-                store.read(key)
+            with contextlib.suppress(DamagedEntry):
+                assert store.read(key) is None
+                assert store.foreign_files() == [entry]  # the flip made it look like another format
 
 
 @pytest.mark.parametrize("damage", ["truncated", "empty", "another graph's", "well-formed but wrong"])

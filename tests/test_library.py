@@ -235,6 +235,8 @@ def test_no_random_number_is_consumed():
         ({"options": {"cache": "x"}}, ValueError, "unknown option 'cache'; the options are: cache_dir"),
         ({"options": {"cache_dir": 3}}, TypeError, "cache_dir must be a path"),
         ({"options": "fast"}, TypeError, "Options or a dict"),
+        ({"options": {"wait": "yes"}}, TypeError, "wait must be True or False"),
+        ({"options": {"cache_limit_mb": 0}}, ValueError, "cache_limit_mb must be a number above 0"),
         ({"backend": "tensorrt"}, ValueError, "unknown backend 'tensorrt'; the backends are: auto, replay"),
     ],
 )

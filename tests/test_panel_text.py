@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from onediff_sd_webui.doctor.checks import Check
 from onediff_sd_webui.webui import infotext, picks, views
 from onediff_sd_webui.webui.picks import Pick
 
@@ -69,10 +70,11 @@ def test_bad_picks_name_the_cause(chosen, cause):
 
 def test_names_are_shown_as_text():
     row = {**dict.fromkeys(("id", "family", "part", "size", "engine", "last_used"), MARKUP), "labels": [MARKUP]}
-    row.update(batch=1, bytes=1, whole=True, speedup=None)
+    row.update(batch=1, bytes=1, whole=True, speedup=None, progress=0.5)
     for page in (
         views.cache_view([row]),
-        views.status_view({"compiling": MARKUP, "compiled": [row], "job_notices": [MARKUP]}),
+        views.status_view({"compiling": MARKUP, "compiled": [row], "job_notices": [MARKUP], "building": [row]}),
+        views.doctor_view([Check(MARKUP, ok, MARKUP, MARKUP) for ok in (True, False)]),
         views.lora_view({"active": [{"name": MARKUP, "strength": 1}], "last_swap_seconds": None, "recompiles": 0}),
         views.folder_view(MARKUP, MARKUP),
         views.message(MARKUP),

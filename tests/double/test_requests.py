@@ -41,6 +41,7 @@ def test_arguments_are_never_another_scripts(job, graph_calls, webui):
         ("OneDiff", [{"speed": 11}], "unknown key 'speed'"),
         ("OneDiff", [{"enabled": "no"}], "enabled must be true or false"),
         ("OneDiff", [{"backend": ["x"]}], "unknown backend"),
+        ("OneDiff", [{"wait": 1}], "wait must be true or false"),
         ("Positional", [False, 7], "script_args[1]"),
         ("Positional", [False, None, "x" * 256], "script_args[2]"),
     ],

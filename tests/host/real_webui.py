@@ -66,6 +66,7 @@ def prepare(folder, data, extensions=(), **settings):
         shutil.copytree(folder / "extensions" / name, data / "extensions" / name, ignore=large)
     usual = {"sd_model_checkpoint": "sd1.safetensors", "live_previews_enable": False, "auto_launch_browser": "Disable"}
     usual.update(show_progress_type="Approx cheap")
+    usual.update(onediff_compiler_backend="replay")  # on a busy machine, auto may time eager as faster
     # The WebUI restores an overridden setting only if the file already holds it.
     usual.update(upcast_attn=False, token_merging_ratio=0, hypertile_enable_unet=False, lora_functional=False)
     usual.update(sd_vae="Automatic", batch_cond_uncond=True, pad_cond_uncond=False, skip_early_cond=0)

@@ -106,14 +106,6 @@ def test_clients_of_the_original_extension(mode, webui):
     assert webui.generate(mode, **ORIGINAL, script_args=[False, None, "", True]).counted["recordings"] >= 2
 
 
-@pytest.mark.parametrize(("value", "engine"), [("oneflow", "oneflow"), ("nexfort", "inductor")])
-def test_the_original_extensions_settings(value, engine, webui):
-    with webui.setting(onediff_compiler_backend=value, onediff_compiler_caches_path=str(webui.data / value)):
-        picture = webui.generate(**ORIGINAL)
-    assert (picture.engine, f"no engine {engine!r}" in picture.comments) == ("replay", True)
-    assert len(list((webui.data / value).iterdir())) == 2
-
-
 def test_a_saved_name_is_only_a_label(webui):
     name, folder = "../../<b>mine</b>", webui.data / "deep/down/graphs"
     with webui.setting(onediff_compiler_caches_path=str(folder)):

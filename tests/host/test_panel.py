@@ -189,3 +189,26 @@ def test_hide_ui_dir_config_hides_the_folder(open_tab, launch):
         expect(tab["entries"]).to_have_text("The cache is empty.")
         expect(tab["folder"]).to_be_hidden()
         assert webui.client.get("/onediff/v1/cache").json()["folder"] is None
+
+
+@pytest.mark.inductor
+def test_a_build_shows_its_progress(open_tab, webui):
+    tab = open_tab()
+    tab.tick()
+    tab["engine"].get_by_label("inductor").check()
+    assert "OneDiff: replay" in tab.generate("a mill")
+    expect(tab["status"]).to_contain_text(re.compile("Building SD1 .* with inductor"))
+    expect(tab["status"].locator("progress[value]")).to_be_visible(timeout=300_000)
+    tab.screenshot("building")
+    expect(tab["status"]).not_to_contain_text("Building", timeout=900_000)
+    assert "OneDiff: inductor" in tab.generate("a bridge")
+
+
+def test_the_doctors_button(open_tab):
+    tab = open_tab(theme="dark")
+    tab.tick()
+    tab["doctor"].get_by_text("Doctor").click()
+    tab["examine"].click()
+    expect(tab["report"]).to_contain_text("Checking.")
+    expect(tab["report"].locator("tr", has_text="replay")).to_contain_text("gave eager's result", timeout=600_000)
+    tab.screenshot("doctor")

@@ -12,6 +12,14 @@ class Subject(NamedTuple):
     size: str = ""  # of the image: 512x768
     batch: int = 0
 
+    @property
+    def model_in_words(self) -> str:
+        return f"{self.family} {self.part}".strip() or "From Python"
+
+    @property
+    def size_in_words(self) -> str:
+        return self.size + (f", batch {self.batch}" if self.batch > 1 else "")
+
 
 class About(NamedTuple):
     subject: Subject = Subject()

@@ -5,13 +5,16 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+WEBUI_SETTING = "onediff_compiler_caches_path"
+IN_WEBUI_DATA = Path("cache", "onediff")
 
-def typed_path(typed: str | os.PathLike[str] | None) -> Path | None:
+
+def typed_path(typed: str | os.PathLike[str] | None, relative_to: Path = Path()) -> Path | None:
     """A path as a person types or pastes it. None for a blank."""
     text = os.fspath(typed or "").strip()
     if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":
         text = text[1:-1].strip()
-    return Path(os.path.abspath(os.path.expanduser(text))) if text else None
+    return Path(os.path.abspath(relative_to / os.path.expanduser(text))) if text else None
 
 
 def cache_folder(typed: str | os.PathLike[str] | None, default: Path | None = None) -> Path:

@@ -27,6 +27,7 @@ MAX_ENTRY_BYTES = 256 << 20
 _ENTRY_NAME = re.compile(rf"[0-9a-f]{{32}}{re.escape(SUFFIX)}")
 _LEFTOVER_NAME = re.compile(rf"{_ENTRY_NAME.pattern}\.(partial|lock)")
 _LEFTOVER_SECONDS = 2 * 3600  # no live process holds one for so long
+_SECONDS_FOR_A_WRITE = 60
 _ANY_FORMAT = re.compile(rb"onediff-[a-z]+ \d+")
 _LONGEST_HEADER_LINE = 1 << 20
 
@@ -84,6 +85,15 @@ class Store:
                     entries.append(Entry(path, About.loads(about), status.st_size, status.st_mtime))
         return entries
 
+    def damaged(self) -> list[Entry]:
+        found = []
+        for entry in self.entries():
+            try:
+                self._read(entry.key)
+            except DamagedEntry:
+                found.append(entry)
+        return found
+
     def foreign_files(self) -> list[Path]:
         return [path for path in self._named(_ENTRY_NAME) if _is_foreign(path)]
 
@@ -108,6 +118,14 @@ class Store:
             with contextlib.suppress(OSError, ValueError):
                 self._path(key).unlink()
 
+    def clear(self) -> int:
+        """Returns how many entries went. Raises OSError if one stays."""
+        entries = self.entries()
+        for entry in entries:
+            entry.path.unlink(missing_ok=True)
+        self.sweep(older_than=_SECONDS_FOR_A_WRITE)
+        return len(entries)
+
     def evict(self, limit_bytes: float, keep: str) -> None:
         """Delete the least recently used entries until the rest fit."""
         self.sweep()
@@ -127,7 +145,7 @@ class Store:
 
     @contextlib.contextmanager
     def locked(self, key: str, seconds: float) -> Iterator[None]:
-        """Keeps other processes from making the same entry. That only saves work, so it goes on without the lock too."""
+        """Keeps other processes from making the same entry. That only saves work, so it goes on without a lock too."""
         path = self.folder / f"{key}{SUFFIX}.lock"
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError, ValueError, NotImplementedError):  # a timeout is an OSError

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from ..engines.names import REPLAY
 from ..pipelines import sample_models
 from ..runtime.library import compile
 from ..runtime.region import Region
@@ -26,7 +27,8 @@ ROUNDS = {"cpu": 7, "cuda": 50}
 Inputs = tuple[Tensor, ...]
 
 
-def run(device: torch.device, as_json: bool) -> int:
+def sd15_step(device: torch.device) -> tuple[nn.Module, Callable[[int], Inputs]]:
+    """The UNet, and its inputs for each step."""
     dtype = torch.float16 if device.type == "cuda" else torch.float32
     unet = sample_models.seeded_sd15_unet().to(device, dtype)
     text = torch.randn(2, *sample_models.SD15_TEXT_SHAPE, generator=torch.Generator().manual_seed(0))
@@ -35,7 +37,11 @@ def run(device: torch.device, as_json: bool) -> int:
         latents = torch.randn(1, 4, 64, 64, generator=torch.Generator().manual_seed(step)).repeat(2, 1, 1, 1)
         return tuple(each.to(device, dtype) for each in (latents, torch.full((2,), 999.0 - 19 * step), text))
 
-    figures = measure(unet, inputs, ROUNDS[device.type])
+    return unet, inputs
+
+
+def run(device: torch.device, as_json: bool) -> int:
+    figures = measure(*sd15_step(device), ROUNDS[device.type])
     if figures["eager_calls"]:
         print("The graph did not answer every call, so there is nothing to compare. See above.", file=sys.stderr)
         return 1
@@ -47,19 +53,19 @@ def run(device: torch.device, as_json: bool) -> int:
 def measure(unet: nn.Module, inputs: Callable[[int], Inputs], rounds: int) -> dict[str, Any]:
     device = inputs(0)[0].device
     for step in range(2):
-        _timed(unet, inputs(step))
+        timed(unet, inputs(step))
     eager_peak = _peak_bytes(device)  # a high-water mark, so eager's must be read before anything is compiled
 
     before = stats()
     eager, compiled, errors, cold_checks, warm_checks = [], [], [], [], []
     with tempfile.TemporaryDirectory() as cache:
-        region = cast(Region, compile(unet.forward, options={"cache_dir": cache}))
-        first_call, _ = _timed(region, inputs(0))
-        _timed(region, inputs(1))  # on a GPU, this one captures
+        region = cast(Region, compile(unet.forward, backend=REPLAY, options={"cache_dir": cache}))
+        first_call, _ = timed(region, inputs(0))
+        timed(region, inputs(1))  # on a GPU, this one captures
         for step in tqdm(range(rounds), "Rounds", leave=False, disable=None):
             arguments = inputs(step)
-            eager_seconds, expected = _timed(unet, arguments)
-            compiled_seconds, actual = _timed(region, arguments)
+            eager_seconds, expected = timed(unet, arguments)
+            compiled_seconds, actual = timed(region, arguments)
             eager.append(eager_seconds)
             compiled.append(compiled_seconds)
             errors.append(float((actual - expected).norm() / expected.norm()))
@@ -90,7 +96,7 @@ def measure(unet: nn.Module, inputs: Callable[[int], Inputs], rounds: int) -> di
     }
 
 
-def _timed(step: Callable[..., Any], arguments: Inputs) -> tuple[float, Tensor]:
+def timed(step: Callable[..., Any], arguments: Inputs) -> tuple[float, Tensor]:
     start = time.perf_counter()
     result = step(*arguments).sample.float().cpu()  # the copy waits for a GPU
     return time.perf_counter() - start, result

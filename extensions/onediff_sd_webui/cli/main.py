@@ -1,27 +1,32 @@
-"""Reads the command line."""
+"""Reads the command line. Each command imports what it needs, so that the doctor starts on a broken install."""
 
 from __future__ import annotations
 
 import argparse
+import io
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
+from ..cache.folder import cache_folder, typed_path
+from ..engines.diagnosis import EngineFailure
+from ..engines.oneflow import environment
+from . import doctor
+from .folders import chosen_cache
+
+_FOLDER_HELP = "the cache; by default that of the WebUI whose extension this is, or else the library's"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="onediff-webui", description="OneDiff for Stable Diffusion WebUI.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    demo_parser = commands.add_parser("demo", help="draw pictures eagerly and compiled, and compare them")
-    demo_parser.add_argument("--output", type=Path, default=Path("demo-output"), help="folder for the picture")
-    bench_parser = commands.add_parser("bench", help="time a full-size SD1.5 step against eager")
-    bench_parser.add_argument("--device", type=_device, default="cpu", help="cpu (fp32, the default) or cuda (fp16)")
-    bench_parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a folder's name may hold letters that the console lacks
+    parser = _parser()
     arguments = parser.parse_args(argv)
-
     try:
-        from . import bench, demo
+        status: int = arguments.run(arguments)
+    except argparse.ArgumentTypeError as error:
+        parser.error(str(error))
     except ModuleNotFoundError as error:
         print(
             f"onediff-webui {arguments.command} needs the package {error.name}. "
@@ -29,19 +34,98 @@ def main(argv: Sequence[str] | None = None) -> int:
             file=sys.stderr,
         )
         return 1
-    if arguments.command == "bench":
-        return bench.run(arguments.device, arguments.json)
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="onediff-webui", description="OneDiff for Stable Diffusion WebUI.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    demo = commands.add_parser("demo", help="draw pictures eagerly and compiled, and compare them")
+    demo.add_argument("--output", type=Path, default=Path("demo-output"), help="folder for the picture")
+    demo.set_defaults(run=_demo)
+
+    bench = commands.add_parser("bench", help="time a full-size SD1.5 step against eager")
+    bench.add_argument("--device", type=_device, default="cpu", help="cpu (fp32, the default) or cuda (fp16)")
+    bench.add_argument("--builds", action="store_true", help="time Inductor's builds against torch.compile instead")
+    bench.add_argument("--json", action="store_true", help="print the figures as JSON")
+    bench.set_defaults(run=_bench)
+
+    cache = commands.add_parser("cache", help="list, verify or clear the cache")
+    cache.add_argument("action", choices=("list", "verify", "clear"))
+    cache.add_argument("--folder", help=_FOLDER_HELP)
+    cache.set_defaults(run=_cache)
+
+    examine = commands.add_parser("doctor", help="check this install, and try each engine")
+    examine.add_argument("--device", type=_device, help="cpu, cuda or cuda:N; by default the first GPU, if any")
+    examine.add_argument("--folder", help=_FOLDER_HELP)
+    examine.add_argument("--json", action="store_true", help="print the report as JSON")
+    examine.set_defaults(run=_doctor)
+
+    install = commands.add_parser("install", help="install an optional engine in an environment of its own")
+    install.add_argument("engine", choices=("oneflow",))
+    install.add_argument("--python", help="a Python 3.10, if this one is not")
+    install.add_argument("--folder", help=f"where; by default {environment.usual_folder()}".replace("%", "%%"))
+    install.set_defaults(run=_install)
+    return parser
+
+
+def _demo(arguments: argparse.Namespace) -> int:
+    from . import demo
+
     try:
         arguments.output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        parser.error(f"cannot make the folder {arguments.output}: {error.strerror}")
+        raise argparse.ArgumentTypeError(f"cannot make the folder {arguments.output}: {error.strerror}") from None
     return demo.run(arguments.output)
 
 
-def _device(text: str) -> torch.device:
-    kind, _, index = text.partition(":")
-    if text != "cpu" and (kind != "cuda" or not (index or "0").isdecimal()):
-        raise argparse.ArgumentTypeError(f"{text!r} is not cpu, cuda or cuda:N")
-    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+def _bench(arguments: argparse.Namespace) -> int:
+    import torch
+
+    from . import bench, bench_builds
+
+    device = torch.device("cuda:0" if arguments.device == "cuda" else arguments.device)
+    if device.type == "cuda" and device.index >= torch.cuda.device_count():
         raise argparse.ArgumentTypeError(f"torch {torch.__version__} finds no such GPU")
-    return torch.device(kind, int(index or 0)) if kind == "cuda" else torch.device("cpu")
+    return (bench_builds.run if arguments.builds else bench.run)(device, arguments.json)
+
+
+def _cache(arguments: argparse.Namespace) -> int:
+    from . import cache
+
+    try:
+        folder = chosen_cache(arguments.folder)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return cache.run(arguments.action, folder)
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    try:
+        folder = chosen_cache(arguments.folder)
+    except ValueError as error:
+        print(error, file=sys.stderr)
+        folder = cache_folder(None)
+    return doctor.run(folder, arguments.device, arguments.json)
+
+
+def _install(arguments: argparse.Namespace) -> int:
+    folder = typed_path(arguments.folder) or environment.usual_folder()
+    print(f"Installing OneFlow in {folder}. It takes about 3 GB.", flush=True)
+    try:
+        python = environment.install(folder, arguments.python)
+    except EngineFailure as error:
+        print(f"OneFlow was not installed because {error}", file=sys.stderr)
+        return 1
+    if python == environment.python():
+        print("Done. Choose the engine oneflow.")
+    else:
+        print(f"Done. Set {environment.PYTHON_VARIABLE} to {python}, and choose the engine oneflow.")
+    return 0
+
+
+def _device(text: str) -> str:
+    if not re.fullmatch("cpu|cuda(:(0|[1-9][0-9]?))?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not cpu, cuda or cuda:N")
+    return text

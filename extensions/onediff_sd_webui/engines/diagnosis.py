@@ -35,6 +35,7 @@ class WorkerLost(EngineFailure):
 
 
 USE_ANOTHER_ENGINE = "Choose another engine"
+ASK_THE_DOCTOR = f"Run {_COMMAND} doctor, or choose another engine"
 INSTALL_ONEFLOW = f"Run {_COMMAND} install oneflow"
 NO_TRITON = Finding(
     "Triton is not installed",
@@ -73,9 +74,15 @@ _KNOWN = (
 )
 
 
+def finding_for(error: Exception) -> Finding:
+    return error.finding if isinstance(error, EngineFailure) else diagnose(f"{type(error).__name__}: {error}")
+
+
 def diagnose(output: str, otherwise: str = "") -> Finding:
     """For an unknown failure, the cause is `otherwise` and the line that says most."""
-    if clash := re.search(r"([^\s/]+\.so[.\d]*): (?:undefined symbol: |symbol )(\S*(?:nvJitLink|cudnn|cublas)\w*)", output):
+    if clash := re.search(
+        r"([^\s/]+\.so[.\d]*): (?:undefined symbol: |symbol )(\S*(?:nvJitLink|cudnn|cublas)\w*)", output
+    ):
         other = next(name for name in ("nvJitLink", "cudnn", "cublas") if name in clash[2])
         return Finding(
             f"CUDA libraries clash: {clash[1]} needs {clash[2]}, which the lib{other} that was loaded lacks",
@@ -83,14 +90,22 @@ def diagnose(output: str, otherwise: str = "") -> Finding:
             "nvidia-* packages match, and keep OneFlow out of its venv",
         )
     if missing := re.search(r"(libcu\w+\.so[.\d]*): cannot open shared object file", output):
-        return Finding(f"the CUDA library {missing[1]} is missing", f"For OneFlow: {INSTALL_ONEFLOW}. For torch: reinstall it")
-    if header := re.search(r"(?:fatal error:|include file:) '?([\w/]+(?:\.h)?)'?(?:: No such file| file not found)", output):
+        return Finding(
+            f"the CUDA library {missing[1]} is missing", f"For OneFlow: {INSTALL_ONEFLOW}. For torch: reinstall it"
+        )
+    if header := re.search(
+        r"(?:fatal error:|include file:) '?([\w/]+(?:\.h)?)'?(?:: No such file| file not found)", output
+    ):
         package = "Python's development package, such as python3-dev" if header[1] == "Python.h" else "all of g++"
         return Finding(f"the compiler lacks the header {header[1]}", f"Install {package}")
     for pattern, finding in _KNOWN:
         if re.search(pattern, output):
             return finding
+    if absent := re.search(r"No module named '(\w+)'", output):
+        return Finding(
+            f"the package {absent[1]} is not installed", f'Run "{sys.executable}" -m pip install {absent[1]}'
+        )
     lines = [line.strip() for line in output.splitlines() if line.strip()]
     telling = [line for line in lines if re.search(r"Error\b|error:|Check failed", line)] or lines
     cause = ": ".join(filter(None, (otherwise, telling[-1][:300] if telling else "")))
-    return Finding(cause or "it failed without a message", f"Run {_COMMAND} doctor, or choose another engine")
+    return Finding(cause or "it failed without a message", ASK_THE_DOCTOR)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..cache.about import Subject
-from ..engines.diagnosis import EngineFailure, Finding, UnsuitedGraph, WorkerLost, diagnose
+from ..engines.diagnosis import Finding, UnsuitedGraph, WorkerLost, finding_for
 from ..engines.inductor.client import dismiss_idle_workers
 
 ATTEMPTS = 3  # for one graph, when workers die
@@ -56,11 +56,15 @@ class Builds:
     def unfinished(self) -> list[Build]:
         return [build for build in list(self._latest.values()) if not build.finished.is_set()]
 
+    def finishing_after(self, moment: float) -> list[Build]:
+        return [build for build in list(self._latest.values()) if build.finished_at > moment]
+
     def submit(self, key: str, engine: str, subject: Subject, work: Callable[[Build], None]) -> Build:
         """A build that is under way, or that failed, is not started again."""
         with self._changed:
             build = self._latest.get(key)
             if build is None or (build.finished.is_set() and build.failure is None):
+                self._latest.pop(key, None)  # so that they stay in the queue's order
                 self._latest[key] = build = Build(key, engine, subject, work)
                 self._queue.append(build)
                 self._changed.notify()
@@ -92,7 +96,7 @@ def _attempt(build: Build, failures_in_a_row: list[Finding]) -> Finding | None:
         try:
             build.work(build)
         except Exception as error:
-            finding = error.finding if isinstance(error, EngineFailure) else diagnose(f"{type(error).__name__}: {error}")
+            finding = finding_for(error)
             build.say(f"the build failed because {finding}")
             if isinstance(error, UnsuitedGraph):
                 return finding

@@ -52,12 +52,12 @@ def restore(target: Target) -> Target:
     """Undo `compile` and free what it held. Returns the module, or the function that was compiled."""
     if isinstance(target, Region):
         target.active = False
-        end_oneflow_workers([variant.key for variant in target.variants])
+        end_oneflow_workers([key for variant in target.variants for key in variant.keys])
         target.forget()
         target.shared.derived.release()
         return cast(Target, target.__wrapped__)
     model = CompiledModel.of(target) if isinstance(target, nn.Module) else None
     if model is not None:
-        end_oneflow_workers([variant.key for variant in model.variants(whole=True)])
+        end_oneflow_workers([key for variant in model.variants(whole=True) for key in variant.keys])
         model.release()
     return target

@@ -63,7 +63,13 @@ class _Unsettled(Ineligible):
 
 class Region(StandIn):
     def __init__(
-        self, name: str, module: nn.Module | None, function: Callable[..., Any] | None, shared: Shared, *, is_block: bool = False
+        self,
+        name: str,
+        module: nn.Module | None,
+        function: Callable[..., Any] | None,
+        shared: Shared,
+        *,
+        is_block: bool = False,
     ) -> None:
         super().__init__(module, function)
         self.name = name

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..engines.diagnosis import WorkerLost, diagnose
+from ..engines.diagnosis import Finding, WorkerLost, diagnose
 from ..engines.engine import Engine
 from ..engines.names import AUTO, EAGER, ONEFLOW, REPLAY
 from ..engines.program import Layouts
@@ -43,6 +43,7 @@ class Selection:
         self._layouts: Layouts = []
         self._verified: dict[str, Verified | None] = {}
         self._awaited: Build | None = None
+        self._obstacle: Finding | None = None
         self._notice: str | None = None
 
     def make(self, doubts_graphs: bool) -> Verified:
@@ -52,7 +53,7 @@ class Selection:
             self._notice = "oneflow compiles only whole models, so blocks run on replay"
             backend = REPLAY
         variant, result = (None if backend == AUTO else self._named(backend)) or self._auto(doubts_graphs)
-        variant.notice, variant.awaited = self._notice, self._awaited
+        variant.notice, variant.obstacle, variant.awaited = self._notice, self._obstacle, self._awaited
         if backend == AUTO:
             variant.rivals = [source.key for source in self._sources.values()]
         return variant, result
@@ -79,7 +80,7 @@ class Selection:
             if obstacle is None:
                 self._awaited, self._notice = build, f"{name} is being built; until then, replay makes the images"
                 return stand_in
-        self._notice = f"auto is used instead of {name}, because {obstacle}"
+        self._obstacle, self._notice = obstacle, f"auto is used instead of {name}, because {obstacle}"
         return None
 
     def _auto(self, doubts_graphs: bool) -> Verified:
@@ -96,6 +97,8 @@ class Selection:
                 runners[EAGER] = self._trial.run_eagerly
             verdict = contest.hold(runners, self._trial.inputs)
             memory.remember(verdict, self._shared.subject)
+            if entrants.get(ONEFLOW) and verdict.winner != ONEFLOW:
+                self._sources[ONEFLOW].discard()  # its worker holds a copy of the weights
         if verdict and verdict.winner == EAGER:
             raise Ineligible("auto timed it as clearly faster than every graph; name an engine to overrule that")
         may_use_winner = verdict and verdict.winner in self._sources and verdict.winner != self._shared.backend

@@ -103,6 +103,7 @@ class InductorSource:
 
 
 _remotes: dict[str, oneflow.Remote] = {}
+_wanted: set[str] = set()  # a build that ends after its model was released must leave no worker
 _crashes: collections.Counter[str] = collections.Counter()
 _remotes_lock = threading.Lock()
 
@@ -134,8 +135,11 @@ class OneFlowSource:
 
     def start(self, layouts: Layouts) -> Build:
         key, graph = self.key, self._recorded.simplified()
+        _wanted.add(key)
 
         def work(_build: Build) -> None:
+            if key not in _wanted:
+                return
             with _remotes_lock:
                 by_age = sorted(_remotes, key=lambda each: _remotes[each].last_used)
                 for oldest in by_age[: max(0, len(by_age) + 1 - MAX_ONEFLOW_WORKERS)]:
@@ -143,7 +147,10 @@ class OneFlowSource:
             remote = oneflow.Remote(graph)
             count("compiles")
             with _remotes_lock:
-                _remotes[key] = remote
+                if key in _wanted:
+                    _remotes[key] = remote
+                else:
+                    remote.worker.close()
 
         return builds.submit(key, ONEFLOW, self._shared.subject, work)
 
@@ -162,7 +169,8 @@ def note_lost_worker(engine: Engine, finding: Finding) -> None:
 def end_oneflow_workers(keys: Collection[str] | None = None) -> None:
     """Those of these graphs, or all."""
     with _remotes_lock:
-        for key in [key for key in _remotes if keys is None or key in keys]:
+        _wanted.difference_update(list(_wanted) if keys is None else keys)
+        for key in _remotes.keys() - _wanted:
             _remotes.pop(key).worker.close()
 
 

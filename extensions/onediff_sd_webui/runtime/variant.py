@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..engines.diagnosis import Finding
 from ..engines.engine import Arguments, Engine
 from ..engines.names import AUTO
 from ..graph.modes import plain_torch
@@ -27,6 +28,7 @@ class Variant:
         self.subject = shared.subject
         self.timing: Timing | None = None
         self.notice: str | None = None  # why this is not the engine that was asked for
+        self.obstacle: Finding | None = None  # why that one cannot run
         self.awaited: Build | None = None  # the build of that engine
         self.rivals: list[str] = []  # the keys of builds that `auto` would time against it
         self.doubted_at = math.inf  # when it was seen to be slower than eager
@@ -34,6 +36,11 @@ class Variant:
         self._weight_slots = weight_slots
         self._result = result
         self._shared = shared
+
+    @property
+    def keys(self) -> list[str]:
+        """Its own, and that of the build that will replace it."""
+        return [self.key, self.awaited.key] if self.awaited else [self.key]
 
     @property
     def is_outdated(self) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from types import CodeType
 from typing import Any
 
-from modules import paths, sd_models
+from modules import devices, paths, sd_models, shared
 from torch import nn
 
 from ..graph.attention import AttentionSpan
@@ -51,6 +51,16 @@ class Adapter(Host):
 
     def offloading(self) -> Offloading:
         return Offloading.NONE
+
+    def offloads_weights(self) -> bool:
+        return self.offloading() is not Offloading.NONE
+
+    def is_interrupted(self) -> bool:
+        state = shared.state
+        return bool(state.interrupted or state.skipped or getattr(state, "stopping_generation", False))
+
+    def device(self) -> str:
+        return str(devices.device)
 
     def active_loras(self) -> list[tuple[str, float]]:
         """Names, and strengths in the UNet."""

@@ -5,20 +5,21 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
-from ..runtime.options import BACKENDS
+from ..engines.names import BACKENDS, EAGER
 from . import picks
 from .picks import Pick
 
 KEY = "OneDiff"
-EAGER = "eager"
 SCRIPT_TITLE = "OneDiff"
 _PICKS = "OneDiff picks"  # only in pasted parameters: those that `prepare_paste` took out of the prompt
 
 
-def describe(engine: str, graph_calls: int, eager_calls: int) -> str:
-    if not graph_calls:
+def describe(engines: Collection[str], eager_calls: int) -> str:
+    """`replay` comes last, since it only stands in for another, and a paste chooses the first."""
+    if not engines:
         return EAGER
-    return f"{engine} (partly eager)" if eager_calls else engine
+    names = " + ".join(name for name in reversed(BACKENDS) if name in engines)
+    return f"{names} (partly eager)" if eager_calls else names
 
 
 def prepare_paste(params: dict[str, Any], available_loras: Collection[str], rows: int) -> None:

@@ -5,33 +5,34 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
 from ..cache.about import Subject
-from ..engines import replay
 from ..engines.cuda_graphs import release_captures
+from ..engines.names import AUTO, REPLAY, backend_named
 from ..graph.nodes import Ineligible
 from ..runtime.model import CompiledModel
-from ..runtime.options import BACKENDS
-from ..runtime.programs import programs_in
 from ..runtime.reporting import notify, stats
 from ..runtime.shared import Shared
 from . import infotext, settings
-from .adapter import Adapter, Offloading
+from .adapter import Adapter
 from .parts import CONTROL_MODEL, UNET, VAE_DECODER, VAE_ENCODER, Parts
 from .patching import wrapped
-from .request import ABSENT_BACKENDS, Request
+from .request import Request
 
 _PIXELS_PER_LATENT = 8
 _DECODER_VALUES_PER_LATENT_PIXEL = 64 * 2048  # a generous guess at the VAE decoder's peak
 
 
 class Job:
-    def __init__(self, p: Any, request: Request, host: Adapter, parts: Parts) -> None:
+    def __init__(self, p: Any, request: Request, host: Adapter, parts: Parts, outer: Job | None) -> None:
         self.request = request
+        self.began_at: float = outer.began_at if outer else time.monotonic()
+        self.engines_used: set[str] = set()
         self.notices: list[str] = []
         self._p = p
         self._host = host
@@ -42,6 +43,7 @@ class Job:
         self._unet: nn.Module | None = None
         self._used: list[Shared] = []  # not the models, which the host may drop in the middle of a job
         self._keys_used: set[str] = set()
+        self.backend = self._chosen_backend()
 
     @property
     def replaced_graphs(self) -> int:
@@ -49,7 +51,7 @@ class Job:
 
     def begin(self) -> None:
         # For params.txt, which the host writes before any step.
-        self._p.extra_generation_params[infotext.KEY] = replay.NAME
+        self._p.extra_generation_params[infotext.KEY] = REPLAY if self.backend == AUTO else self.backend
         self._explain_request()
         self.resume()
 
@@ -73,7 +75,7 @@ class Job:
 
     def end(self) -> None:
         self.suspend()
-        programs = programs_in(settings.folder())
+        programs = settings.programs()
         for key in self._keys_used:
             programs.note_use(key, self.request.label_to_save)
 
@@ -97,13 +99,12 @@ class Job:
 
     def report(self) -> None:
         """Bring the infotext and the comments under the image up to date."""
-        now, before = stats(), self._counted_at_start
-        self._p.extra_generation_params[infotext.KEY] = infotext.describe(
-            replay.NAME, now.graph_calls - before.graph_calls, now.eager_calls - before.eager_calls
-        )
         for shared in self._used:
             self._keys_used |= shared.keys_used
+            self.engines_used |= shared.engines_used
             self.add_notices(shared.told)
+        eager_calls = stats().eager_calls - self._counted_at_start.eager_calls
+        self._p.extra_generation_params[infotext.KEY] = infotext.describe(self.engines_used, eager_calls)
 
     def add_notices(self, messages: list[str]) -> None:
         for message in messages:
@@ -119,6 +120,8 @@ class Job:
             if self.request.always_recompile:
                 model.forget()
         model.shared.subject = Subject(self._host.family(), name, size, batch)
+        model.shared.backend, model.shared.job_began_at = self.backend, self.began_at
+        model.shared.wait = settings.wait() if self.request.wait is None else self.request.wait
         return model
 
     def _run_vae(self, half: nn.Module, name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -126,7 +129,7 @@ class Job:
         # Live previews decode on a thread of their own, in the middle of steps.
         if threading.get_ident() != self._thread or not isinstance(given, Tensor) or given.dim() != 4:
             return original(*args, **kwargs)
-        offloads = self._host.offloading() is not Offloading.NONE
+        offloads = self._host.offloads_weights()
         if offloads:
             self._parts.free_memory()
         elif name == VAE_DECODER:
@@ -145,16 +148,20 @@ class Job:
         self.report()
         return result
 
+    def _chosen_backend(self) -> str:
+        name = self.request.backend or settings.backend()
+        try:
+            return backend_named(name)
+        except ValueError:
+            self._tell(f"there is no engine {name!r}, so auto is used; choose another in Settings to end this notice")
+            return AUTO
+
     def _explain_request(self) -> None:
         request = self.request
-        backend = request.backend or settings.backend()
-        if backend not in BACKENDS:
-            engine = ABSENT_BACKENDS.get(backend, backend)
-            self._tell(f"this version has no engine {engine!r}, so auto is used; choose auto to end this notice")
         if request.quantization:
             self._tell("this version has no quantization, so the image is made at full precision")
         if request.label_to_load:
-            entries = programs_in(settings.folder()).store.entries()
+            entries = settings.programs().store.entries()
             if not any(request.label_to_load in entry.about.labels for entry in entries):
                 self._tell(f"no graphs were saved as {request.label_to_load!r}; those that fit are found or built")
 

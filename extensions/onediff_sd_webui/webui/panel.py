@@ -9,7 +9,8 @@ from typing import Any
 import gradio
 from modules import ui_components
 
-from ..runtime.options import BACKENDS
+from ..doctor import checks
+from ..engines.names import BACKENDS
 from . import cached_graphs, infotext, picks, settings, views
 from .picks import Pick
 from .request import Request, check_backend
@@ -51,6 +52,8 @@ class Panel:
                 lora_view = self._add_loras()
             with gradio.Accordion("Graph cache", open=False, elem_id=self._id("cache")):
                 cache_view = self._add_cache()
+            with gradio.Accordion("Doctor", open=False, elem_id=self._id("doctor")):
+                self._add_doctor()
             self._hidden_button("poll").click(self._poll, None, [status_view, lora_view, cache_view], **_QUIETLY)
 
     def _id(self, name: str) -> str:
@@ -123,6 +126,21 @@ class Panel:
             **{_JAVASCRIPT: "() => onediff.entryToDelete"},
         )
         return table
+
+    def _add_doctor(self) -> None:
+        examine = gradio.Button("Check this install and try each engine", size="sm", elem_id=self._id("examine"))
+        examine.do_not_save_to_config = True
+        report = self._view("report")
+        started = examine.click(
+            lambda: views.message("Checking. This takes a minute or two."), None, report, **_QUIETLY
+        )
+        started.then(self._examine, None, report, show_progress="hidden")
+
+    def _examine(self) -> str:
+        found = checks.examine(
+            settings.folder(), self._session.host.device(), shows_folder=not settings.folder_is_hidden()
+        )
+        return views.doctor_view(found)
 
     def _poll(self) -> tuple[Any, ...]:
         now = status(self._session)

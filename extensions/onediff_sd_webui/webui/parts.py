@@ -9,8 +9,8 @@ from torch import nn
 
 from ..engines.cuda_graphs import captured_bytes, release_captures
 from ..runtime.model import CompiledModel
-from ..runtime.programs import programs_in
 from ..runtime.shared import Shared
+from ..runtime.sources import end_oneflow_workers, oneflow_bytes
 from . import settings
 from .adapter import Adapter, Offloading
 
@@ -29,7 +29,7 @@ class Parts:
         return [model for model in models if model is not None and CompiledModel.of(model.module) is model]
 
     def compiled(self, module: nn.Module, name: str) -> CompiledModel:
-        programs = programs_in(settings.folder())
+        programs = settings.programs()
         model = CompiledModel.of(module)
         if model is None or model.shared.host is not self._host or model.shared.programs is not programs:
             every_step = name in (UNET, CONTROL_MODEL)
@@ -44,7 +44,7 @@ class Parts:
 
     @property
     def bytes_held(self) -> int:
-        return captured_bytes() + sum(model.shared.derived.bytes_held for model in self.all())
+        return captured_bytes() + oneflow_bytes() + sum(model.shared.derived.bytes_held for model in self.all())
 
     def free_memory(self) -> None:
         """Recordings stay, since they hold no tensors to speak of."""
@@ -67,3 +67,4 @@ class Parts:
         for model in self.all():
             model.release()
         release_captures()
+        end_oneflow_workers()

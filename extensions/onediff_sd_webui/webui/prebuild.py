@@ -6,12 +6,15 @@ import contextlib
 import itertools
 import re
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from modules import call_queue, processing, shared
 from PIL import Image
 
+from ..engines.names import EAGER
+from ..runtime.builds import builds
 from ..runtime.reporting import notify
 from . import infotext
 from .request import BadRequest, Request
@@ -111,12 +114,21 @@ class Prebuilder:
             self._running.release()
 
     def _build(self, order: Order) -> None:
+        start = time.monotonic()
+        self._make_an_image(order)
+        if started := builds.finishing_after(start):
+            for build in started:
+                build.finished.wait()  # outside the queue, where it holds up nobody
+            if not self._closed:
+                self._make_an_image(order)  # the new engine is verified and takes over
+
+    def _make_an_image(self, order: Order) -> None:
         """The lock is taken for each job, so customers get their turns in between."""
         with call_queue.queue_lock, _as_a_job(), contextlib.closing(_processing_for(order)) as p:
-            self._session.process_images(p, Request())
+            self._session.process_images(p, Request(wait=False))
             if shared.state.interrupted or shared.state.skipped:
                 raise RuntimeError("it was interrupted")
-            if p.extra_generation_params.get(infotext.KEY, infotext.EAGER) == infotext.EAGER:
+            if p.extra_generation_params.get(infotext.KEY, EAGER) == EAGER:
                 raise RuntimeError("; ".join(self._session.notices) or "no graph ran")
 
 

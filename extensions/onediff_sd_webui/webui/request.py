@@ -6,12 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..runtime.options import BACKENDS
+from ..engines.names import backend_named
 
-# Settings and clients of SiliconFlow's extension name these, so they are no error.
-ABSENT_BACKENDS = {"oneflow": "oneflow", "inductor": "inductor", "nexfort": "inductor"}
 MAX_LABEL_LENGTH = 255
-_KEYS = ("enabled", "backend")
+_KEYS = ("enabled", "backend", "wait")
 
 
 class BadRequest(ValueError):
@@ -22,6 +20,7 @@ class BadRequest(ValueError):
 class Request:
     enabled: bool = True
     backend: str | None = None  # None: as in Settings
+    wait: bool | None = None  # likewise
     # The arguments of `onediff_diffusion_model`.
     quantization: bool = False
     label_to_load: str = ""
@@ -30,8 +29,10 @@ class Request:
 
 
 def check_backend(backend: object) -> None:
-    if backend not in (*BACKENDS, *ABSENT_BACKENDS):
-        raise BadRequest(f"unknown backend {backend!r}; the backends are: {', '.join(BACKENDS)}")
+    try:
+        backend_named(backend)
+    except ValueError as error:
+        raise BadRequest(str(error)) from None
 
 
 def take_arguments(script: Any, p: Any) -> list[Any]:
@@ -61,6 +62,8 @@ def parse_request(arguments: Sequence[Any], field: str) -> Request:
     request = Request(**arguments[0])
     if not isinstance(request.enabled, bool):
         raise BadRequest(f"enabled must be true or false, not {request.enabled!r}")
+    if not isinstance(request.wait, (bool, type(None))):
+        raise BadRequest(f"wait must be true or false, not {request.wait!r}")
     if request.backend is not None:
         check_backend(request.backend)
     return request

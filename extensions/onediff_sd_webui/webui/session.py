@@ -10,9 +10,11 @@ from typing import Any
 from fastapi import HTTPException
 from modules import extra_networks, processing, sd_models, shared
 
+from ..engines.names import AUTO, ONEFLOW
 from ..runtime.reporting import notify
+from ..runtime.sources import end_oneflow_workers
 from . import infotext, settings
-from .adapter import Adapter, Offloading
+from .adapter import Adapter
 from .job import Job
 from .parts import Parts
 from .patching import wrapped
@@ -89,7 +91,9 @@ class Session:
         with bad_requests_as_422():
             request = self._request_for(p)
         p.extra_generation_params.pop(infotext.KEY, None)  # the cells of a grid share this dict
-        job = Job(p, request, self.host, self.parts) if request.enabled else None
+        job = Job(p, request, self.host, self.parts, self._job()) if request.enabled else None
+        if not self._jobs and (job is None or job.backend not in (AUTO, ONEFLOW)):
+            end_oneflow_workers()  # each holds a copy of the weights
         with self._innermost(job), self._compiling(job) if job else self._untouched():
             return process(p, *args, **kwargs)
 
@@ -114,7 +118,9 @@ class Session:
         finally:
             self._jobs.pop()
             if outer:
-                outer.add_notices(job.notices if job else [])
+                if job:
+                    outer.add_notices(job.notices)
+                    outer.engines_used |= job.engines_used
                 outer.report()
                 outer.resume()
 
@@ -129,7 +135,7 @@ class Session:
         finally:
             job.end()
             self.swaps.abandon()
-            if not finished or self.host.offloading() is not Offloading.NONE:
+            if not finished or self.host.offloads_weights():
                 self.parts.free_memory()
 
     @contextlib.contextmanager
@@ -139,6 +145,7 @@ class Session:
 
     def _around_unloading(self, unload: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.parts.free_memory()
+        end_oneflow_workers()
         return unload(*args, **kwargs)
 
 

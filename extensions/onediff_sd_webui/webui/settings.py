@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import math
 import tempfile
 from pathlib import Path
 
 import gradio
 from modules import paths, shared
 
-from ..cache.store import cache_folder
-from ..runtime.options import BACKENDS
+from ..cache.folder import IN_WEBUI_DATA, WEBUI_SETTING, cache_folder
+from ..cache.store import DEFAULT_LIMIT_MB
+from ..engines.names import AUTO, BACKENDS
+from ..runtime.programs import Programs, programs_in
 
 ALWAYS_ON = "onediff_always_on"
-CACHE_FOLDER = "onediff_compiler_caches_path"
+CACHE_FOLDER = WEBUI_SETTING
+CACHE_LIMIT = "onediff_cache_limit_mb"
 BACKEND = "onediff_compiler_backend"
+WAIT = "onediff_wait"
 
 
 def register() -> None:
@@ -23,7 +28,11 @@ def register() -> None:
     folder = shared.OptionInfo("", "Folder for compiled graphs", component_args=shared.hide_dirs, section=section)
     shared.opts.add_option(CACHE_FOLDER, folder.info("blank = cache/onediff in the WebUI's folder"))
     shared.opts.restricted_opts.add(CACHE_FOLDER)
-    shared.opts.add_option(BACKEND, shared.OptionInfo("auto", "Engine", gradio.Radio, _engines, section=section))
+    limit = shared.OptionInfo(DEFAULT_LIMIT_MB, "Size of that folder, in MB", gradio.Number, section=section)
+    shared.opts.add_option(CACHE_LIMIT, limit.info("beyond it, the least recently used are deleted; 0 = no limit"))
+    shared.opts.add_option(BACKEND, shared.OptionInfo(AUTO, "Engine", gradio.Radio, _engines, section=section))
+    waits = shared.OptionInfo(False, "Wait for the engine to be built", section=section)
+    shared.opts.add_option(WAIT, waits.info("otherwise replay makes the images meanwhile"))
 
 
 def _engines() -> dict[str, list[str]]:
@@ -36,7 +45,11 @@ def always_on() -> bool:
 
 
 def backend() -> str:
-    return str(shared.opts.data.get(BACKEND) or "auto")
+    return str(shared.opts.data.get(BACKEND) or AUTO)
+
+
+def wait() -> bool:
+    return bool(shared.opts.data.get(WAIT))
 
 
 def folder_is_hidden() -> bool:
@@ -48,7 +61,22 @@ def typed_folder() -> str:
 
 
 def folder() -> Path:
-    return cache_folder(typed_folder(), Path(paths.data_path, "cache", "onediff"))
+    return cache_folder(typed_folder(), Path(paths.data_path, IN_WEBUI_DATA))
+
+
+def programs() -> Programs:
+    found = programs_in(folder())
+    found.limit_mb = _cache_limit_mb()
+    return found
+
+
+def _cache_limit_mb() -> float:
+    """A value that is no size deletes nothing."""
+    try:
+        limit = float(shared.opts.data.get(CACHE_LIMIT, DEFAULT_LIMIT_MB))
+    except (TypeError, ValueError):
+        return math.inf
+    return limit if limit > 0 else math.inf
 
 
 def save_folder(typed: str) -> None:

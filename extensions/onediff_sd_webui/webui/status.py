@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from ..engines import replay
+from ..runtime.builds import builds
 from ..runtime.model import CompiledModel
 from ..runtime.reporting import stats
 from ..runtime.variant import Variant
@@ -19,6 +19,10 @@ def status(session: Session) -> dict[str, Any]:
     return {
         **dataclasses.asdict(stats()),
         "compiling": next(filter(None, (model.shared.compiling for model in models)), None),
+        "building": [
+            {**build.subject._asdict(), "engine": build.engine, "progress": build.share_done}
+            for build in builds.unfinished()
+        ],
         "compiled": [row for model in models for row in _compiled_in(model)],
         "job_notices": list(session.notices),
         "held_bytes": session.parts.bytes_held,
@@ -32,11 +36,11 @@ def status(session: Session) -> dict[str, Any]:
 
 def _compiled_in(model: CompiledModel) -> Iterator[dict[str, Any]]:
     for whole in (True, False):
-        by_subject = collections.defaultdict(list)
+        grouped = collections.defaultdict(list)
         for variant in model.variants(whole=whole):
-            by_subject[variant.subject].append(variant)
-        for subject, variants in by_subject.items():
-            yield {**subject._asdict(), "engine": replay.NAME, "whole": whole, "speedup": _speedup(variants)}
+            grouped[variant.subject, variant.engine_name].append(variant)
+        for (subject, engine), variants in grouped.items():
+            yield {**subject._asdict(), "engine": engine, "whole": whole, "speedup": _speedup(variants)}
 
 
 def _speedup(variants: list[Variant]) -> float | None:

@@ -6,6 +6,9 @@ import html
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ..cache.about import Subject
+from ..doctor.checks import Check
+
 
 def _text(value: object) -> str:
     return html.escape(str(value).encode(errors="replace").decode())
@@ -17,6 +20,7 @@ def message(text: str, *, is_error: bool = False) -> str:
 
 def status_view(status: dict[str, Any]) -> str:
     compiling = f'<p class="onediff-busy">Compiling {_text(status["compiling"])}…</p>' if status["compiling"] else ""
+    compiling += _builds_view(status["building"])
     rows = [
         map(_text, (_part(row), _size(row), row["engine"], "whole" if row["whole"] else "blocks", _speed(row)))
         for row in status["compiled"]
@@ -25,6 +29,24 @@ def status_view(status: dict[str, Any]) -> str:
     nothing = "" if compiling else message("Nothing is compiled yet. The first step at each size takes longer.")
     notices = "".join(f"<li>{_text(notice)}</li>" for notice in status["job_notices"])
     return compiling + (table or nothing) + (f'<ul class="onediff-notices">{notices}</ul>' if notices else "")
+
+
+def _builds_view(builds: list[dict[str, Any]]) -> str:
+    """They run one at a time, the first first."""
+    if not builds:
+        return ""
+    first, waiting = builds[0], f" ({len(builds) - 1} more to come)" if builds[1:] else ""
+    line = _text(f"Building {_part(first)} {_size(first)} with {first['engine']}{waiting}")
+    value = f' value="{first["progress"]:.2f}"' if first["progress"] else ""
+    return f'<p class="onediff-busy">{line} <progress{value}></progress></p>'
+
+
+def doctor_view(checks: Iterable[Check]) -> str:
+    def outcome(check: Check) -> str:
+        return _text(check.detail) if check.ok else message(check.detail, is_error=True) + _text(check.cure)
+
+    rows = [(_text(check.name), outcome(check)) for check in checks]
+    return f'<div class="onediff-doctor">{_table(("Check", "Result"), rows)}</div>'
 
 
 def lora_view(loras: dict[str, Any]) -> str:
@@ -58,11 +80,11 @@ def cache_view(entries: list[dict[str, Any]]) -> str:
 
 
 def _part(row: dict[str, Any]) -> str:
-    return f"{row['family']} {row['part']}".strip() or "From Python"
+    return Subject(row["family"], row["part"]).model_in_words
 
 
 def _size(row: dict[str, Any]) -> str:
-    return str(row["size"]) + (f", batch {row['batch']}" if row["batch"] > 1 else "")
+    return Subject(size=row["size"], batch=row["batch"]).size_in_words
 
 
 def _speed(row: dict[str, Any]) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from modules import scripts
 
-from ..runtime.options import BACKENDS
+from ..engines.names import BACKENDS
 from .request import Request, check_backend
 from .session import REQUEST_ATTRIBUTE, bad_requests_as_422
 

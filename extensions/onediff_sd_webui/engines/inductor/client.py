@@ -6,17 +6,13 @@ import functools
 import hashlib
 import importlib.util
 import json
-import os
 import platform
-import shutil
-import sys
-from importlib import metadata
 from pathlib import Path
 
 import torch
 
 from ...graph import serialise
-from .. import machine
+from .. import machine, toolchain
 from ..diagnosis import NO_COMPILER, NO_TRITON, UNSUPPORTED_GPU, USE_ANOTHER_ENGINE, Finding
 from ..engine import Progress
 from ..program import Layouts, Program
@@ -32,8 +28,7 @@ _idle: list[Worker] = []  # starting one takes longer than building a block
 def why_unavailable(device: torch.device) -> Finding | None:
     """Why nothing can be built here. What was built elsewhere may still run."""
     if device.type == "cpu":
-        usual = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
-        return None if shutil.which(os.environ.get("CXX") or usual) else NO_COMPILER
+        return None if toolchain.cpp_compiler() else NO_COMPILER
     if device.type != "cuda":
         return Finding(f"it does not run on {device.type}", USE_ANOTHER_ENGINE)
     if importlib.util.find_spec("triton") is None:
@@ -42,18 +37,16 @@ def why_unavailable(device: torch.device) -> Finding | None:
 
 
 def identity(device: torch.device) -> str:
-    return f"{_toolchain()} {machine.identity(device)}"
+    return f"{_software()} {machine.identity(device)}"
 
 
 @functools.cache
-def _toolchain() -> str:
+def _software() -> str:
     digest = hashlib.sha256()
     here = Path(__file__).parent
     for source in (*sorted(here.glob("*.py")), here.parent / "stages.py"):
         digest.update(source.read_text(encoding="utf-8").encode())
-    names = ("triton", "triton-windows", "pytorch-triton")
-    tritons = [each.version for name in names for each in metadata.distributions(name=name)]
-    return f"{digest.hexdigest()} triton={tritons} libc={platform.libc_ver()}"
+    return f"{digest.hexdigest()} triton={toolchain.triton_versions()} libc={platform.libc_ver()}"
 
 
 def keeps_modules(device: torch.device) -> bool:

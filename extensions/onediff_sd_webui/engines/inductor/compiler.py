@@ -91,7 +91,9 @@ def _traceable(piece: Piece) -> Callable[..., list[Tensor]]:
     routine = plain_routine(graph)
 
     def in_memory_order(*inputs: Tensor) -> list[Tensor]:
-        return [out.permute(order).contiguous() for out, order in zip(routine(inputs), piece.output_orders, strict=True)]
+        return [
+            out.permute(order).contiguous() for out, order in zip(routine(inputs), piece.output_orders, strict=True)
+        ]
 
     return in_memory_order
 

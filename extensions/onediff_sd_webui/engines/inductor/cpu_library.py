@@ -28,7 +28,8 @@ def pack(modules: Mapping[str, str]) -> dict[str, Any]:
     """In the worker. `modules` holds the source that Inductor wrote for each piece."""
     from torch._inductor.codecache import CppCodeCache
 
-    wrappers, functions = {}, {}
+    wrappers = {}
+    functions: dict[str, str] = {}
     for piece, module in modules.items():
         statements = list(_needed_by("call", ast.parse(module).body))
         glue = ast.unparse(ast.Module([each for each in statements if _cpp_of(each) is None], []))

@@ -69,7 +69,8 @@ def fuse(graph: fx.Graph, pieces: Sequence[Piece], kernels: Mapping[str, Kernel]
 
 def _views_among(piece: Piece) -> list[fx.Node]:
     """The nodes that read a piece's outputs and stand between its calls. They must move behind it."""
-    inside, readers, node = set(piece.calls), {}, piece.calls[0]
+    inside, node = set(piece.calls), piece.calls[0]
+    readers: dict[fx.Node, None] = {}
     while node is not piece.calls[-1]:
         if node not in inside and any(source in inside or source in readers for source in node.all_input_nodes):
             readers[node] = None

@@ -26,7 +26,10 @@ def usual_folder() -> Path:
 
 def python() -> Path:
     named = os.environ.get(PYTHON_VARIABLE, "").strip().strip("\"'")
-    return Path(os.path.abspath(os.path.expanduser(named))) if named else usual_folder() / "bin" / "python"
+    if not named:
+        return usual_folder() / "bin" / "python"
+    path = Path(os.path.abspath(os.path.expanduser(named)))
+    return path / "bin" / "python" if path.is_dir() else path
 
 
 def why_missing() -> Finding | None:

@@ -74,7 +74,7 @@ def _geglus(rows: list[Any]) -> dict[int, Callable[[list[Any]], Any]]:
 
     found = {}
     for position, row in enumerate(rows):
-        gelu = argument(row, 1, "gelu") if _short(row[0]) == "mul" else None
+        gelu: Any = argument(row, 1, "gelu") if _short(row[0]) == "mul" else None
         value, gate = argument(row, 0, "item"), argument(gelu, 0, "item")
         linear = argument(argument(value, 0, "chunk"), 0, "linear")
         if not (linear and gate) or value[2] != [gate[2][0], 0] or gate[2][1] != 1 or gelu[2][1] != "none":
@@ -106,7 +106,7 @@ def _conv2d(_spec: Spec, x: Any, weight: Any, bias: Any, stride: Any, padding: A
 
 
 def _normalised(x: Any, count: int, eps: float) -> Any:
-    """Each of `count` equal runs of values. OneFlow adds one value after another, so long sums are done in two steps."""
+    """Each of `count` equal runs of values. OneFlow adds one value after another, so long sums take two steps."""
     length = math.prod(x.shape) // count
     inner = next(size for size in range(math.isqrt(length), 0, -1) if length % size == 0)
     runs = x.to(flow.float32).reshape(count, -1, inner)
@@ -144,7 +144,9 @@ def _attention(spec: Spec, q: Any, k: Any, v: Any, mask: Any, causal: bool, scal
     return flow._C.matmul(flow.softmax(scores, dim=-1), v)
 
 
-def _interpolate(spec: Spec, x: Any, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **_: Any) -> Any:
+def _interpolate(
+    spec: Spec, x: Any, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **_: Any
+) -> Any:
     factors = scale_factor if isinstance(scale_factor, (tuple, list)) else [scale_factor or 1]
     if mode != "nearest" or any(factor % 1 for factor in factors):
         raise NotImplementedError(f"it has no translation of {mode} resizing by {scale_factor or size}")

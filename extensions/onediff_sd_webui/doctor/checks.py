@@ -1,0 +1,103 @@
+"""What the doctor looks at, in the order that it reports."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..engines import toolchain
+from ..engines.diagnosis import ASK_THE_DOCTOR, EngineFailure, Finding, finding_for
+from ..engines.names import INDUCTOR, ONEFLOW, REPLAY
+
+PATIENCE = 600  # seconds for one probe
+_PACKAGES = ("torch", "gradio", "xformers", "filelock", "psutil")
+
+
+class Check(NamedTuple):
+    name: str
+    ok: bool
+    detail: str  # for a failure, its cause
+    cure: str = ""
+
+
+def examine(cache: Path, device: str | None, *, shows_folder: bool = True) -> Iterator[Check]:
+    """`device` None means the first GPU, if there is one."""
+    yield _check("system", lambda: f"{platform.platform()}, Python {platform.python_version()}")
+    yield _check("packages", _packages)
+    yield _check("compilers", _compilers)
+    yield _check("cache", lambda: _cache(cache, shows_folder))
+    yield (found := _check("device", lambda: _probe({"device": device})))
+    for engine in (REPLAY, INDUCTOR, ONEFLOW):
+        if found.ok:
+            yield _check(engine, lambda engine=engine: _probe({"device": device, "engine": engine}))  # type: ignore[misc]
+        else:
+            yield Check(engine, False, "it was not tried", "Mend the device first")
+
+
+def _check(name: str, look: Callable[[], str]) -> Check:
+    try:
+        return Check(name, True, look())
+    except Exception as error:
+        cause, cure = finding_for(error)
+        return Check(name, False, cause, "No cure is known; please report it" if cure == ASK_THE_DOCTOR else cure)
+
+
+def _packages() -> str:
+    versions = {name: next((each.version for each in metadata.distributions(name=name)), None) for name in _PACKAGES}
+    if any(metadata.distributions(name="oneflow")):
+        raise EngineFailure(
+            Finding(
+                "OneFlow is installed beside torch, where its CUDA libraries can clash with torch's",
+                f'Run "{sys.executable}" -m pip uninstall oneflow, and install torch again. OneDiff uses its own copy',
+            )
+        )
+    return ", ".join(f"{name} {version}" for name, version in versions.items() if version) or "none were found"
+
+
+def _compilers() -> str:
+    compiler = toolchain.cpp_compiler()
+    if compiler:
+        done = subprocess.run([compiler, "--version"], capture_output=True, text=True, errors="replace", timeout=60)
+        compiler = (done.stdout or done.stderr).partition("\n")[0].strip() or compiler
+    return f"C++: {compiler or 'none'}; Triton: {', '.join(toolchain.triton_versions()) or 'none'}"
+
+
+def _cache(folder: Path, shows_folder: bool) -> str:
+    from ..cache.store import Store  # it needs filelock
+
+    store, name = Store(folder), str(folder) if shows_folder else "the folder"
+    nearest = next(each for each in (folder, *folder.parents) if os.path.exists(each))
+    entries, damaged = store.entries(), store.damaged()
+    if damaged:
+        raise EngineFailure(
+            Finding(f"{name} holds {len(damaged)} damaged entries", "None is needed: they are built again")
+        )
+    summary = f"{name}: {len(entries)} entries, {sum(entry.bytes for entry in entries) / 1e6:.1f} MB"
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        if entries:
+            return f"{summary}, read-only"
+        raise EngineFailure(Finding(f"{name} cannot be written ({error.strerror})", "Choose another folder")) from None
+    return f"{summary}, {shutil.disk_usage(nearest).free / 1e9:.1f} GB free"
+
+
+def _probe(request: dict[str, Any]) -> str:
+    from ..engines.workers.process import Worker  # it needs psutil
+
+    worker = Worker("doctor.probes")
+    try:
+        reply, _ = worker.ask(request, patience=PATIENCE)
+    finally:
+        worker.close()
+    if "cause" in reply:
+        raise EngineFailure(Finding(reply["cause"], reply["cure"]))
+    return str(reply["detail"])

@@ -1,0 +1,47 @@
+"""No worker outlives its host."""
+
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from helpers import eventually, is_dead, python, workers
+
+HOST = """
+    import sys
+    from onediff_sd_webui.engines.workers.process import Worker
+    worker = Worker("doctor.probes")
+    print(worker.folder, flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("ending", ["exits", "is killed"])
+def test_a_hung_worker_and_its_folder_go_when_the_host(ending):
+    host = python(HOST, stdin=-1)
+    folder = Path(host.stdout.readline().strip())
+    (worker,) = eventually(lambda: workers("doctor.probes", host.pid))
+    worker.suspend()
+    family = psutil.Process(host.pid).children(recursive=True)
+    if ending == "is killed":
+        host.kill()
+    host.communicate()
+    eventually(lambda: all(map(is_dead, family)) and not folder.exists())
+
+
+@pytest.mark.inductor
+@pytest.mark.skipif(sys.platform == "win32", reason="its compiler is a shell script")
+def test_a_compiler_that_a_worker_started_goes_too(tmp_path):
+    compiler = tmp_path / "g++"
+    compiler.write_text("#!/bin/sh\nsleep 600\n")
+    compiler.chmod(0o755)
+    code = """
+        import torch, onediff_sd_webui as od
+        od.compile(lambda x: x.sin().cos(), backend="inductor", options={"wait": True})(torch.ones(8))
+    """
+    host = psutil.Process(python(code, env={"CXX": str(compiler)}).pid)
+    eventually(lambda: any(not is_dead(each) and each.name() == "sleep" for each in host.children(recursive=True)))
+    family = host.children(recursive=True)
+    host.kill()
+    eventually(lambda: all(map(is_dead, family)))
