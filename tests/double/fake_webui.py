@@ -51,6 +51,15 @@ class Options:
         file.write_text(json.dumps(self.data))
 
 
+class Shared(SimpleNamespace):
+    is_loading = False
+
+    @property
+    def sd_model(self):
+        """Waits for the load that the WebUI starts on a thread of its own."""
+        self.is_loading = False
+
+
 class Callbacks:
     def __init__(self):
         self.registered = collections.defaultdict(list)
@@ -108,7 +117,7 @@ class FakeWebUI:
         vars(self.cmd_opts).update(hide_ui_dir_config=False, no_prompt_history=False)
         self.model_data = SimpleNamespace(sd_model=None)
         self.sd_unet = SimpleNamespace(current_unet=None)
-        shared = SimpleNamespace(opts=self.opts, cmd_opts=self.cmd_opts, OptionInfo=OptionInfo, hide_dirs={})
+        shared = Shared(opts=self.opts, cmd_opts=self.cmd_opts, OptionInfo=OptionInfo, hide_dirs={})
         vars(shared).update(loaded_hypernetworks=[], config_filename=folder / "config.json", total_tqdm=[])
         shared.state = SimpleNamespace(interrupted=False, skipped=False, begin=lambda job: None, end=lambda: None)
         self.modules = SimpleNamespace(
@@ -169,6 +178,7 @@ class FakeWebUI:
 
     @torch.no_grad()
     def process_images_inner(self, p):
+        assert not self.modules.shared.is_loading, "two loads would run at once"
         self.modules.extra_networks.activate(re.findall("<lora:(.):(.*?)>", p.prompt))
         generator = torch.Generator().manual_seed(0)
         latents = torch.randn(2, 4, p.height // 8, p.width // 8, generator=generator)

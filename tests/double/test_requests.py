@@ -148,6 +148,13 @@ def test_a_prebuild_waits_for_the_queue_and_status_does_not(webui):
     assert (moved.graph_calls, moved.recordings) == (4, 0)
 
 
+def test_a_prebuild_waits_for_the_model_that_loads_at_start_up(webui):
+    api = webui.api()
+    webui.modules.shared.is_loading = True
+    api.post("prebuild", json={"sizes": ["64x64"]})
+    assert finished_prebuild(api, 1)["ready"]
+
+
 def test_a_prebuild_that_runs_no_graph_is_not_ready(webui):
     api = webui.api()
     webui.sd_unet.current_unet = object()

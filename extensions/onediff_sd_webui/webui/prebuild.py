@@ -137,6 +137,7 @@ def _processing_for(order: Order) -> Any:
     fields = {name: value for name, value in order._asdict().items() if name != "img2img"}
     fields.update(steps=_STEPS, sampler_name="Euler", seed=0, restore_faces=False)
     fields.update(do_not_save_samples=True, do_not_save_grid=True)
+    fields.update(sd_model=shared.sd_model)  # reading it waits for the load at start-up, which a job would run into
     if not order.img2img:
         return processing.StableDiffusionProcessingTxt2Img(**fields)
     grey = Image.new("RGB", (order.width, order.height), "grey")
