@@ -188,7 +188,7 @@ def sdxl_layout():
     """Three levels, the first without attention, deeper transformers with linear projections, and a vector input."""
     config = {"model_channels": 32, "channel_mult": [1, 2, 4], "attention_resolutions": [2, 4], "transformer_depth": 2}
     config.update(num_heads=-1, num_head_channels=16, use_linear_in_transformer=True)
-    unet = ldm_unet(**config, num_classes=2)
+    unet = ldm_unet(**config, num_classes=2, context_dim=[48, 48])
     unet.label_emb = seed_parameters(nn.Sequential(nn.Linear(24, 128), nn.SiLU(), nn.Linear(128, 128)))
     return unet
 

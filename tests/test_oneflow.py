@@ -51,7 +51,9 @@ def the_worker():
 @pytest.mark.parametrize("layout", [ldm_unet, sdxl_layout])
 def test_a_unet_follows_a_lora_and_a_checkpoint_without_a_compile(layout):
     unet = layout()
-    inputs = (*unet_inputs(16, 8), *([torch.randn(2, 24)] if layout is sdxl_layout else []))
+    inputs = unet_inputs(16, 8)
+    if layout is sdxl_layout:
+        inputs = (*inputs[:2], [inputs[2]] * 2, torch.randn(2, 24))  # ldm takes a text for each layer of a transformer
     compiled = od.compile(unet.forward, **WAIT)
     results = [by_engine("oneflow", compiled, *inputs)]
     assert error(results[0], unet(*inputs)) < 1e-4

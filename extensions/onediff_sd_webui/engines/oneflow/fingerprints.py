@@ -27,6 +27,11 @@ class Fingerprints:
 
 
 def _fingerprint(weight: Tensor) -> Tensor:
-    """The sums of the bits in each row and each column. A change to any one value shows, and so does a swap of two."""
-    bits = weight.detach().view(_INTEGERS[weight.element_size()]).reshape(len(weight) if weight.dim() else 1, -1)
-    return torch.cat([bits.sum(axis, dtype=bits.dtype) for axis in (0, 1)]).long()
+    """The sums of the bits in each row and each column: a change to any one value shows, and so does a swap of two.
+
+    In those, changed signs cancel in pairs. So the sums of the rows' values are added.
+    """
+    values = weight.detach().reshape(len(weight) if weight.dim() else 1, -1)
+    bits = values.view(_INTEGERS[weight.element_size()])
+    sums = [bits.sum(axis, dtype=bits.dtype) for axis in (0, 1)]
+    return torch.cat([*sums, values.sum(1, dtype=values.dtype).view(bits.dtype)]).long()
