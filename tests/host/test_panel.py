@@ -41,7 +41,7 @@ class Tab:
         page.route(lambda url: not url.startswith(webui.url), lambda route: route.abort())  # fonts, for one
         page.goto(f"{webui.url}/?__theme={theme}")
         page.wait_for_function("typeof opts === 'object' && 'onediff_always_on' in opts")
-        page.locator("#tabs > .tab-nav").get_by_role("button", name=re.compile(name, re.IGNORECASE)).click()
+        page.locator("#tabs > .tab-nav button", has_text=name).click()
         self.script = page.locator(f"#tab_{name} #script_list")
         self.prompt = page.locator(f"#{name}_prompt textarea")
         for control in ("steps", "width", "height"):
