@@ -67,6 +67,7 @@ def test_a_broken_package_is_a_finding_and_no_crash(package, code, cause, tmp_pa
         ("fatal error C1083: Cannot open include file: 'omp.h': No such file or directory", "omp.h", "Install"),
         ("ERROR: No matching distribution found for oneflow==0.9.0", "no wheel", "Python 3.10"),
         ("ImportError: libcudnn.so.8: cannot open shared object file", "libcudnn.so.8", "install oneflow"),
+        ("ModuleNotFoundError: No module named 'pkg_resources'", "older setuptools", "setuptools==69.5.1"),
         ("Traceback\nKeyError: 'new'\nexiting", "KeyError: 'new'", "doctor"),
     ],
 )

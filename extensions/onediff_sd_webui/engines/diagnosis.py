@@ -62,6 +62,10 @@ _KNOWN = (
     (r"No matching distribution found for oneflow", NO_ONEFLOW_WHEEL),
     (r"No module named 'oneflow'", NO_ONEFLOW),
     (r"No module named 'torch'", Finding("torch is not installed", "Run this with the WebUI's own Python")),
+    (
+        r"No module named 'pkg_resources'|cannot import name 'packaging' from 'pkg_resources'",
+        Finding("this torch needs an older setuptools", f'Run "{sys.executable}" -m pip install setuptools==69.5.1'),
+    ),
     (r"No space left on device", Finding("the disk is full", "Free some space in the folder for temporary files")),
     (
         r"failed to map segment from shared object",
