@@ -104,7 +104,7 @@ def merge_a_lora(model):
     """Through `.data`, which leaves no sign but the values."""
     for weight in model.parameters():
         if weight.dim() > 1:
-            update = (torch.randn(len(weight), 2) @ torch.randn(2, weight[0].numel())).view_as(weight)
+            update = (torch.randn(len(weight), 2) @ torch.randn(2, weight[0].numel())).view_as(weight).to(weight)
             weight.data += 0.2 * update * weight.norm() / update.norm()
 
 

@@ -1,4 +1,4 @@
-"""CUDA graphs on a real GPU. Needs only torch, diffusers and pytest."""
+"""The engines on a real GPU. Needs only the package's requirements, diffusers and pytest."""
 
 import copy
 
@@ -6,8 +6,10 @@ import pytest
 import torch
 
 import onediff_sd_webui as od
-from helpers import by_graph, counting, diffusers_unet, error, unet_inputs
+from helpers import by_engine, by_graph, counting, diffusers_unet, error, merge_a_lora, restart, unet_inputs
 from onediff_sd_webui.engines.cuda_device import CudaDevice
+from onediff_sd_webui.engines.inductor import client as inductor
+from onediff_sd_webui.engines.oneflow import client as oneflow
 
 pytestmark = pytest.mark.gpu
 TOLERANCE = 1e-2
@@ -20,7 +22,7 @@ def on_gpu(*size):
 @pytest.fixture
 def unets():
     eager = diffusers_unet().cuda().half()
-    return od.compile(copy.deepcopy(eager)), eager
+    return od.compile(copy.deepcopy(eager), backend="replay"), eager
 
 
 def sample(unets, steps=6, size=()):
@@ -84,3 +86,19 @@ def test_fp16_under_autocast_errs_at_most_twice_as_much_as_eager(unets):
     assert sample(unets).captures == 1
     with torch.autocast("cuda"):
         assert error(by_graph(compiled, *inputs).sample.cpu(), exact) <= 2 * error(eager(*inputs).sample.cpu(), exact)
+
+
+@pytest.mark.parametrize(("engine", "client"), [("inductor", inductor), ("oneflow", oneflow)])
+def test_a_built_engine_follows_a_lora_on_the_last_card(engine, client):
+    device = torch.device("cuda", torch.cuda.device_count() - 1)
+    if missing := client.why_unavailable(device):
+        pytest.skip(str(missing))
+    unet, inputs = diffusers_unet().to(device).half(), [tensor.to(device) for tensor in on_gpu()]
+    for compiles in (2, 0):
+        restart()
+        compiled = od.compile(unet.forward, backend=engine, options={"wait": True})
+        with counting() as moved:
+            for _ in range(4):
+                assert error(by_engine(engine, compiled, *inputs).sample, unet(*inputs).sample) < TOLERANCE
+                merge_a_lora(unet)
+        assert moved.compiles == compiles

@@ -1,5 +1,6 @@
-"""No worker outlives its host."""
+"""No worker, and no temporary folder, outlives its host."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import psutil
 import pytest
 
 from helpers import eventually, is_dead, python, workers
+from onediff_sd_webui.engines.inductor.private_folder import delete_abandoned
 
 HOST = """
     import sys
@@ -45,3 +47,23 @@ def test_a_compiler_that_a_worker_started_goes_too(tmp_path):
     family = host.children(recursive=True)
     host.kill()
     eventually(lambda: all(map(is_dead, family)))
+
+
+def test_unpacked_kernels_are_deleted_only_when_their_owner_is_gone(tmp_path):
+    code = """
+        from onediff_sd_webui.engines.inductor.private_folder import private_folder
+        print(private_folder(), flush=True)
+        input()
+    """
+    owner = python(code, stdin=-1, env={"TMPDIR": str(tmp_path)})
+    folder = Path(owner.stdout.readline().strip())
+    (tmp_path / "onediff-kernels-mine").mkdir()
+    for is_killed in (False, True):
+        if is_killed:
+            owner.kill()
+            owner.communicate()
+        for file in folder.iterdir():
+            os.utime(file, (0, 0))
+        delete_abandoned(tmp_path)
+        assert folder.exists() != is_killed
+    assert (tmp_path / "onediff-kernels-mine").exists()

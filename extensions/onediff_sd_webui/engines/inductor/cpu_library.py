@@ -20,6 +20,7 @@ from typing import Any
 from torch import Tensor
 
 from .fused import Wrapper
+from .private_folder import private_folder
 
 _INCLUDE = re.compile(r"^\s*#include .*$", re.MULTILINE)
 
@@ -57,7 +58,7 @@ def unpack(packed: Mapping[str, Any]) -> dict[str, Wrapper]:
 
 
 def _open(content: bytes) -> ctypes.CDLL:
-    handle, path = tempfile.mkstemp(prefix="onediff-", suffix=".dll" if os.name == "nt" else ".so")
+    handle, path = tempfile.mkstemp(dir=private_folder(), suffix=".dll" if os.name == "nt" else ".so")
     try:
         with os.fdopen(handle, "wb") as file:
             file.write(content)

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import atexit
 import base64
 import contextlib
-import functools
 import importlib
 import json
 import os
-import shutil
 import sys
-import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from .fused import Wrapper
+from .private_folder import private_folder
 
 _FOLDER_MARK = b"<onediff-folder>"  # Triton lists its files by their whole paths
 _UNNEEDED = frozenset({".lock", ".pyc", ".gch"})
@@ -51,7 +48,7 @@ def pack(modules: Mapping[str, str], folder: Path) -> dict[str, Any]:
 
 def unpack(packed: Mapping[str, Any]) -> dict[str, Wrapper]:
     with _loading:
-        folder = _private_folder()
+        folder = private_folder()
         for name, encoded in packed["files"].items():
             path = (folder / name).resolve()
             if not path.is_relative_to(folder):
@@ -69,13 +66,6 @@ def _as_in_json(folder: Path) -> bytes:
 
 def _relocated(path: Path, content: bytes, old: bytes, new: bytes) -> bytes:
     return content.replace(old, new) if path.suffix == ".json" else content
-
-
-@functools.cache
-def _private_folder() -> Path:
-    folder = Path(tempfile.mkdtemp(prefix="onediff-kernels-")).resolve()
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return folder
 
 
 @contextlib.contextmanager
