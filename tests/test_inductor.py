@@ -6,6 +6,7 @@ import random
 import shutil
 import signal
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -101,7 +102,10 @@ def test_replay_answers_until_the_build_is_done(monkeypatch, capsys):
     finish_builds()
     assert error(by_engine("inductor", compiled, x), expected) < 1e-4
     assert "OneDiff: inductor, a graph: built in" in capsys.readouterr().err
-    assert all(worker.nice() > 0 for worker in workers("inductor.compiler"))
+    (worker,) = workers("inductor.compiler")
+    session = Path(f"/proc/{worker.pid}/autogroup")
+    assert worker.nice() > 0
+    assert not session.exists() or "nice 10" in session.read_text()
 
 
 def test_equal_blocks_share_a_kernel_and_an_entry_holds_no_weights(warm, kernels):

@@ -49,6 +49,21 @@ def test_a_compiler_that_a_worker_started_goes_too(tmp_path):
     eventually(lambda: all(map(is_dead, family)))
 
 
+@pytest.mark.inductor
+def test_exiting_in_the_middle_of_a_build_reports_no_failure_and_leaves_nothing(tmp_path):
+    code = """
+        import atexit, time
+        atexit.register(time.sleep, 2)  # it runs last, and gives the build's thread time to speak
+        import torch, onediff_sd_webui as od
+        from helpers import eventually, workers
+        od.compile(lambda x: x.sin().cos(), backend="inductor")(torch.ones(8))
+        eventually(lambda: workers("inductor.compiler"))
+    """
+    _, errors = python(code, stderr=-1, env={"TMPDIR": str(tmp_path)}).communicate()
+    assert ("building in the background" in errors, "failed" in errors) == (True, False)
+    assert list(tmp_path.glob("onediff-*")) == []
+
+
 def test_unpacked_kernels_are_deleted_only_when_their_owner_is_gone(tmp_path):
     code = """
         from onediff_sd_webui.engines.inductor.private_folder import private_folder

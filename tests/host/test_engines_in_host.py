@@ -74,3 +74,12 @@ def test_a_killed_oneflow_worker_costs_no_image_and_none_outlives_a_killed_webui
     assert len(workers("oneflow.server", host)) == 2
     webui.restart()
     eventually(lambda: all(map(is_dead, family)))
+
+
+@pytest.mark.inductor
+def test_blocks_and_the_vaes_encoder_are_built_too(webui):
+    job = {"mode": "img2img", "probe": "wrapped unet"}
+    picture = on(webui, "inductor", **job)
+    picture.assert_same_as(webui.eager(**job, **SMALL), "inductor")
+    built = {(row["part"], row["whole"]) for row in picture.status["compiled"] if row["engine"] == "inductor"}
+    assert built >= {("UNet", False), ("VAE encoder", True)}

@@ -97,3 +97,12 @@ def test_a_restart_reuses_the_cache(webui):
     webui.restart()
     after = webui.compiled()
     assert (after.counted["compiles"], after.counted["cache_hits"], after.pixel_error(before)) == (0, 2, 0)
+
+
+@pytest.mark.inductor
+def test_inductor_follows_a_lora_without_a_compile(webui):
+    job = {"script_args": [{"backend": "inductor", "wait": True}]}
+    plain = webui.compiled(**job)
+    swapped = webui.compiled(prompt="a lighthouse <lora:full-size-A:0.8>", **job)
+    swapped.assert_same_as(webui.eager(prompt="a lighthouse <lora:full-size-A:0.8>"), "inductor")
+    assert (swapped.counted["compiles"], swapped.latent_error(plain) > 1e-3) == (0, True)

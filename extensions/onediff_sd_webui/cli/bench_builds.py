@@ -19,6 +19,7 @@ from torch import nn
 from tqdm import tqdm
 
 from ..engines.names import EAGER, INDUCTOR, REPLAY
+from ..runtime.builds import builds
 from ..runtime.library import compile
 from ..runtime.region import Region
 from ..runtime.reporting import stats
@@ -58,7 +59,11 @@ def _in_a_new_process(start: Start, device: torch.device, folder: Path) -> Figur
 
 def _without_waiting(unet: nn.Module, inputs: Callable[[int], Inputs], folder: Path) -> Figures:
     region = _compiled(unet, INDUCTOR, folder / "unfinished", wait=False)
-    first, *later = (timed(region, inputs(step))[0] for step in range(1 + _STEPS_DURING_A_BUILD))
+    region.shared.job_began_at = time.monotonic()  # as in the WebUI, the engine stays for all steps of an image
+    first, _ = timed(region, inputs(0))
+    later: list[float] = []
+    while not later or (builds.unfinished() and len(later) < _STEPS_DURING_A_BUILD):
+        later.append(timed(region, inputs(1 + len(later)))[0])
     _require(region, REPLAY)
     return {"first_call_without_waiting_seconds": first, "step_during_a_build_seconds": statistics.median(later)}
 

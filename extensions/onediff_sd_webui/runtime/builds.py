@@ -97,6 +97,9 @@ def _attempt(build: Build, failures_in_a_row: list[Finding]) -> Finding | None:
             build.work(build)
         except Exception as error:
             finding = finding_for(error)
+            if isinstance(error, WorkerLost) and not threading.main_thread().is_alive():
+                failures_in_a_row += [finding] * FAILURES_TO_GIVE_UP  # Python is exiting, and ended the worker
+                return finding
             build.say(f"the build failed because {finding}")
             if isinstance(error, UnsuitedGraph):
                 return finding

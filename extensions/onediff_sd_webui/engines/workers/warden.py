@@ -18,6 +18,7 @@ from pathlib import Path
 import psutil
 
 STATUS_FILE = "status"
+_NICENESS = 10
 
 
 def kill_family(process: psutil.Process) -> None:
@@ -39,7 +40,9 @@ def _step_back(in_background: bool) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, the system takes it and not the host
     if in_background:
         with contextlib.suppress(psutil.Error):
-            psutil.Process().nice(psutil.BELOW_NORMAL_PRIORITY_CLASS if sys.platform == "win32" else 10)
+            psutil.Process().nice(psutil.BELOW_NORMAL_PRIORITY_CLASS if sys.platform == "win32" else _NICENESS)
+        with contextlib.suppress(OSError):  # Linux may share time out by session first, and this one is new
+            Path("/proc/self/autogroup").write_text(str(_NICENESS))
 
 
 def _is_alive(process: psutil.Process) -> bool:
@@ -63,6 +66,8 @@ def main(host_id: str, folder: str, priority: str, *command: str) -> None:
             with contextlib.suppress(psutil.Error):
                 child.kill()
         worker.wait()
+        shutil.rmtree(folder, ignore_errors=True)
+    except psutil.NoSuchProcess:  # the host went first
         shutil.rmtree(folder, ignore_errors=True)
     except (OSError, psutil.Error) as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
