@@ -257,7 +257,7 @@ def test_a_graph_that_disagrees_with_eager_is_neither_used_nor_stored(spoiled, m
         assert [compiled(x).tolist() for _ in range(2)] == [[0.5] * 4] * 2
     assert (moved.graph_calls, moved.recordings) == (0, 1)
     assert "differed from eager's" in caplog.text
-    assert not cache_dir.exists()
+    assert list(cache_dir.iterdir()) == []
 
 
 def test_a_nan_in_the_first_input_only_delays_the_graph():
