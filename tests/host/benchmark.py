@@ -18,7 +18,8 @@ MIB = 1 << 20
 def launched(folder, models, extensions=(), **job):
     with tempfile.TemporaryDirectory() as data:
         webui = WebUI(folder, Path(data), models, **job)
-        prepare(folder, webui.data, extensions, sd_model_checkpoint=webui.usual_job["checkpoint"])
+        settings = {"sd_model_checkpoint": webui.usual_job["checkpoint"], "onediff_compiler_backend": "auto"}
+        prepare(folder, webui.data, extensions, **settings)
         webui.start("--nowebui")
         try:
             yield webui
