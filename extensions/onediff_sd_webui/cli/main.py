@@ -112,7 +112,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
 def _install(arguments: argparse.Namespace) -> int:
     folder = typed_path(arguments.folder) or environment.usual_folder()
-    print(f"Installing OneFlow in {folder}. It takes about 3 GB.", flush=True)
+    print(f"Installing OneFlow in {folder}. It takes about 4.3 GB.", flush=True)
     try:
         python = environment.install(folder, arguments.python)
     except EngineFailure as error:
