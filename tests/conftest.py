@@ -6,6 +6,7 @@ import torch
 
 from helpers import finish_builds
 from onediff_sd_webui.engines.inductor import client as inductor
+from onediff_sd_webui.engines.native import client as native
 from onediff_sd_webui.engines.oneflow import client as oneflow
 from onediff_sd_webui.runtime import sources, timing
 from onediff_sd_webui.runtime.builds import builds
@@ -45,7 +46,9 @@ def no_build_is_left():
 
 
 def pytest_runtest_setup(item):
-    for engine, missing in (("inductor", inductor.why_unavailable(CPU)), ("oneflow", oneflow.why_unavailable(CPU))):
+    obstacles = {"inductor": inductor.why_unavailable(CPU), "oneflow": oneflow.why_unavailable(CPU)}
+    obstacles["native"] = native.why_unsuited(CPU) or obstacles["inductor"]
+    for engine, missing in obstacles.items():
         if item.get_closest_marker(engine) and missing:
             (pytest.fail if os.environ.get("ONEDIFF_TEST_ALL_ENGINES") else pytest.skip)(str(missing))
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():

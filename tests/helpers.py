@@ -15,7 +15,10 @@ from torch import nn
 from torch.nn import functional
 
 import onediff_sd_webui as od
+from onediff_sd_webui import passes
 from onediff_sd_webui.engines.program import Program
+from onediff_sd_webui.graph import serialise
+from onediff_sd_webui.graph.nodes import drop_unused
 from onediff_sd_webui.graph.record import Recorder
 from onediff_sd_webui.runtime.builds import builds
 from onediff_sd_webui.runtime.programs import programs_in
@@ -119,12 +122,34 @@ def record(function, inputs, weights=()):
 
 def run_graph(graph, inputs, weights):
     program = Program(graph)
-    derived = [op(weights[position]) for op, position, _ in program.derived]
+    derived = [
+        each.op(*(inputs[i] for i in each.inputs), *(weights[i] for i in each.weights)) for each in program.derived
+    ]
     return program.body([*program.fresh_values(inputs, weights), *weights, *derived, *program.constants()])[0]
 
 
 def op_names(graph):
     return [node.target.__name__ for node in graph.nodes if node.op == "call_function"]
+
+
+def rewritten(apply, function, inputs, weights=(), tolerance=1e-5):
+    """The ops that remain, once the rewritten graph has matched the original on other inputs."""
+    graph, used, _ = record(function, inputs, weights)
+    inputs = [torch.randn_like(x) for x in inputs]
+    expected = run_graph(graph, inputs, used)
+    apply(graph)
+    drop_unused(graph)
+    actual = run_graph(graph, inputs, used)
+    assert error(actual, expected) <= tolerance
+    assert (actual.dtype, actual.stride()) == (expected.dtype, expected.stride())
+    return op_names(graph)[:-1]
+
+
+def as_on_a_gpu(graph, **how):
+    """Rewritten as a GPU's graph would be, but to be run on the CPU."""
+    graph = serialise.loads(serialise.dumps(graph).replace('"cpu"', '"cuda:0"'))
+    passes.rewrite(graph, **how)
+    return serialise.loads(serialise.dumps(graph).replace('"cuda:0"', '"cpu"'))
 
 
 def skip_unless_cpu_has(dtype):

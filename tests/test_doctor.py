@@ -28,14 +28,24 @@ def doctor(**variables):
 def test_a_whole_install(cache_dir):
     report = doctor()
     assert [check for check in report.values() if not check["ok"]] == []
-    assert list(report) == ["system", "packages", "compilers", "cache", "device", "replay", "inductor", "oneflow"]
+    assert list(report) == [
+        "system",
+        "packages",
+        "compilers",
+        "cache",
+        "device",
+        "replay",
+        "native",
+        "inductor",
+        "oneflow",
+    ]
     assert "torch 2." in report["packages"]["detail"]
     assert not cache_dir.exists()
 
 
 def test_missing_engines_and_an_unusable_cache_leave_replay(tmp_path):
     report = doctor(CXX="no-such-compiler", ONEDIFF_ONEFLOW_PYTHON=str(tmp_path), ONEDIFF_CACHE_DIR=__file__)
-    assert [name for name, check in report.items() if not check["ok"]] == ["cache", "inductor", "oneflow"]
+    assert [name for name, check in report.items() if not check["ok"]] == ["cache", "native", "inductor", "oneflow"]
     assert "Install g++" in report["inductor"]["cure"]
     assert "ONEDIFF_ONEFLOW_PYTHON" in report["oneflow"]["detail"]
 

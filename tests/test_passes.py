@@ -6,30 +6,16 @@ import pytest
 import torch
 from torch.nn import functional
 
-from helpers import error, op_names, record, run_graph
+from helpers import error, rewritten
 from onediff_sd_webui import passes
 from onediff_sd_webui.engines.kernels import winograd
-from onediff_sd_webui.graph.nodes import drop_unused
-
-
-def rewritten(apply, function, inputs, weights=(), tolerance=1e-5):
-    """The ops that remain, once the rewritten graph has matched the original on other inputs."""
-    graph, used, _ = record(function, inputs, weights)
-    inputs = [torch.randn_like(x) for x in inputs]
-    expected = run_graph(graph, inputs, used)
-    apply(graph)
-    drop_unused(graph)
-    actual = run_graph(graph, inputs, used)
-    assert error(actual, expected) <= tolerance
-    assert (actual.dtype, actual.stride()) == (expected.dtype, expected.stride())
-    return op_names(graph)[:-1]
 
 
 @pytest.mark.parametrize(
     ("function", "dtype", "remaining"),
     [
         (lambda x: functional.dropout(x.float().clone(), training=False).sin() / 1.0, torch.float32, ["sin"]),
-        (lambda x: x.view(-1).view(2, 3).permute(0, 1).contiguous().sin() * 1, torch.float32, ["sin"]),
+        (lambda x: x.view(-1).view(2, 3).permute(0, 1).expand(2, -1).contiguous().sin() * 1, torch.float32, ["sin"]),
         (lambda x: x.float().bfloat16().sin(), torch.bfloat16, ["sin"]),
         (lambda x: x.bfloat16().float(), torch.float32, ["cast", "cast"]),
         (lambda x: (x * 9).long() / 1, torch.float32, ["mul", "cast", "div"]),

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from helpers import eventually, is_dead, python, workers
-from onediff_sd_webui.engines.inductor.private_folder import delete_abandoned
+from onediff_sd_webui.engines.private_folder import delete_abandoned
 
 HOST = """
     import sys
@@ -66,7 +66,7 @@ def test_exiting_in_the_middle_of_a_build_reports_no_failure_and_leaves_nothing(
 
 def test_unpacked_kernels_are_deleted_only_when_their_owner_is_gone(tmp_path):
     code = """
-        from onediff_sd_webui.engines.inductor.private_folder import private_folder
+        from onediff_sd_webui.engines.private_folder import private_folder
         print(private_folder(), flush=True)
         input()
     """

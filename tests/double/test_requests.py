@@ -110,7 +110,12 @@ def test_the_routes_follow_the_hosts_api_flags(flags, auth, code, webui):
 
 def test_status_names_what_is_compiling(webui, monkeypatch):
     api, seen, rewrite = webui.api(), [], passes.rewrite
-    monkeypatch.setattr(passes, "rewrite", lambda graph: (seen.append(api.get("status").json()), rewrite(graph)))
+
+    def look_and_rewrite(graph, **how):
+        seen.append(api.get("status").json())
+        rewrite(graph, **how)
+
+    monkeypatch.setattr(passes, "rewrite", look_and_rewrite)
     webui.generate("OneDiff", **SMALL)
     seen.append(api.get("status").json())
     assert [(each["compiling"], len(each["compiled"])) for each in seen] == [("UNet", 0), ("VAE decoder", 1), (None, 2)]

@@ -30,7 +30,7 @@ def launched(folder, models, extensions=(), **job):
 def timed(generate, **job):
     start = time.perf_counter()
     picture = generate(**job)
-    assert picture.engine in (None, "replay"), picture.comments
+    assert picture.engine in (None, "replay", "native"), picture.comments
     return time.perf_counter() - start, picture
 
 

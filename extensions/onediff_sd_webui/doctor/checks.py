@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from ..engines import toolchain
 from ..engines.diagnosis import ASK_THE_DOCTOR, EngineFailure, Finding, finding_for
-from ..engines.names import INDUCTOR, ONEFLOW, REPLAY
+from ..engines.names import INDUCTOR, NATIVE, ONEFLOW, REPLAY
 
 PATIENCE = 600  # seconds for one probe
 _PACKAGES = ("torch", "gradio", "xformers", "filelock", "psutil")
@@ -35,7 +35,7 @@ def examine(cache: Path, device: str | None, *, shows_folder: bool = True) -> It
     yield _check("compilers", _compilers)
     yield _check("cache", lambda: _cache(cache, shows_folder))
     yield (found := _check("device", lambda: _probe({"device": device})))
-    for engine in (REPLAY, INDUCTOR, ONEFLOW):
+    for engine in (REPLAY, NATIVE, INDUCTOR, ONEFLOW):
         if found.ok:
             yield _check(engine, lambda engine=engine: _probe({"device": device, "engine": engine}))  # type: ignore[misc]
         else:

@@ -52,7 +52,7 @@ NO_ONEFLOW_WHEEL = Finding(
 )
 UNSUPPORTED_GPU = Finding(
     "it was not built for this GPU",
-    "Use a torch that supports your card. Inductor needs compute capability 7.0 or later, and OneFlow 6.0 to 8.9",
+    "Use a torch that supports your card. Triton needs compute capability 7.0 or later, and OneFlow 6.0 to 8.9",
 )
 
 _KNOWN = (

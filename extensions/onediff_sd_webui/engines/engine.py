@@ -18,6 +18,7 @@ class Arguments(NamedTuple):
     derived: Sequence[Tensor | None]
     may_capture: bool
     weights_version: Hashable  # None: any call may follow an unseen write
+    shares_halves: bool  # the program can, and those of its inputs are equal
 
 
 class Engine(Protocol):

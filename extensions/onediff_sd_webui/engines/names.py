@@ -1,7 +1,7 @@
 """The engines' names."""
 
-AUTO, EAGER, REPLAY, INDUCTOR, ONEFLOW = "auto", "eager", "replay", "inductor", "oneflow"
-BACKENDS = (AUTO, REPLAY, INDUCTOR, ONEFLOW)
+AUTO, EAGER, REPLAY, NATIVE, INDUCTOR, ONEFLOW = "auto", "eager", "replay", "native", "inductor", "oneflow"
+BACKENDS = (AUTO, REPLAY, NATIVE, INDUCTOR, ONEFLOW)
 _ALIASES = {"nexfort": INDUCTOR}  # as SiliconFlow's OneDiff spells it
 
 

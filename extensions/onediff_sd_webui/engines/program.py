@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, fx
@@ -88,15 +89,43 @@ def _holds_node(value: Any) -> bool:
     return bool(found)
 
 
+class Derived(NamedTuple):
+    op: Op
+    inputs: list[int]  # these two are the positions of its arguments
+    weights: list[int]
+    bytes: int
+
+
+def _derived(node: Any, stages: Stages) -> Derived:
+    inputs, weights = (
+        [kind.index(each) for each in node.args if each in kind] for kind in (stages.inputs, stages.weights)
+    )
+    return Derived(node.target, inputs, weights, _bytes(node))
+
+
+@contextlib.contextmanager
+def _one_way(stages: Stages, shares_halves: bool) -> Iterator[list[fx.Node]]:
+    """The calls that are left of the body when each `either` knows its choice."""
+    choices = {node: node.args for node in stages.body if is_call(node, "either")}
+    for node, (_, half, whole) in choices.items():
+        node.args = (True, half, None) if shares_halves else (False, None, whole)
+    needed = set(stages.results)
+    for node in reversed(stages.body):
+        if node in needed:
+            needed.update(node.all_input_nodes)
+    try:
+        yield [node for node in stages.body if node in needed]
+    finally:
+        for node, args in choices.items():
+            node.args = args
+
+
 class Program:
     """A graph's stages, ready to run, and shared by every region that recorded the same thing."""
 
     def __init__(self, graph: fx.Graph) -> None:
         stages = Stages(graph)
-        # For each: the op, its weight's position, and the size of its result.
-        self.derived: list[tuple[Op, int, int]] = [
-            (node.target, stages.weights.index(node.args[0]), _bytes(node)) for node in stages.derived
-        ]
+        self.derived = [_derived(node, stages) for node in stages.derived]
         self._make_constants = Routine([], stages.constants, stages.kept)
         self._constants: list[Any] | None = None
         self._prologue_reads_weights = bool(stages.prologue)
@@ -104,7 +133,16 @@ class Program:
         self._prologue = Routine(read_by_prologue, stages.prologue, stages.fresh)
         self.body = Routine(stages.body_parameters, stages.body, stages.results)
 
-        touched = [*stages.fresh, *stages.body, *(source for node in stages.body for source in node.all_input_nodes)]
+        # Where cond and uncond may share work, the body computes both ways. Later calls take only one.
+        checks = [node for node in stages.body if is_call(node, "halves_are_equal")]
+        self.halved_inputs = [stages.inputs.index(source) for node in checks for source in node.all_input_nodes]
+        self.ways = {False: self.body}
+        for shares_halves in (False, True) if checks else ():
+            with _one_way(stages, shares_halves) as calls:
+                self.ways[shares_halves] = Routine(stages.body_parameters, calls, stages.results)
+
+        work = [node for node in stages.body if node not in checks]
+        touched = [*work, *(source for node in work for source in node.all_input_nodes)]
         stays_on_gpu = all(node.meta["spec"] is None or spec(node).device in stages.gpus for node in touched)
         capturable = len(stages.gpus) == 1 and stays_on_gpu and not any(map(_uploads_data, stages.body))
         self.capture_device = next(iter(stages.gpus)) if capturable else None

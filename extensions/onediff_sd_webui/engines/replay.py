@@ -24,14 +24,21 @@ class Replay:
         """The first call fills `layouts`, if it is given."""
         self.program = program
         self._layouts = layouts
-        self._captured = None
+        self._is_new = True
+        self._captured: dict[bool, CapturedRoutine] = {}
         if program.capture_device is not None:
-            self._captured = CapturedRoutine(program.body, pool_for(program.capture_device), on_capture, on_notice)
+            pool = pool_for(program.capture_device)
+            self._captured = {
+                shares: CapturedRoutine(routine, pool, on_capture, on_notice)
+                for shares, routine in program.ways.items()
+            }
 
     def __call__(self, arguments: Arguments) -> list[Tensor]:
         fresh = self.program.fresh_values(arguments.inputs, arguments.weights)
         resident = [*arguments.weights, *arguments.derived, *self.program.constants()]
-        layouts, self._layouts = self._layouts, None
-        if self._captured is not None and arguments.may_capture and layouts is None:
-            return self._captured(fresh, resident)
-        return self.program.body([*fresh, *resident], layouts)
+        if self._is_new:
+            layouts, self._layouts, self._is_new = self._layouts, None, False
+            return self.program.body([*fresh, *resident], layouts)
+        if self._captured and arguments.may_capture:
+            return self._captured[arguments.shares_halves](fresh, resident)
+        return self.program.ways[arguments.shares_halves]([*fresh, *resident])

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, fx
 
-from .nodes import Spec, add_call, spec
+from .nodes import Spec, add_call, add_permute, spec
 
 _SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
 
@@ -39,10 +39,10 @@ class AttentionSpan:
         q, k, v = (self._split_heads(graph, _as_tokens(graph, self._projected.pop(each))) for each in range(3))
         heads_first = spec(q)._replace(shape=(*spec(q).shape[:3], spec(v).shape[3]))
         attended = add_call(graph, "attention", heads_first, q, k, v, None, False, None)
-        merged = _permute(graph, attended, _SWAP_HEADS_AND_TOKENS)
+        merged = add_permute(graph, attended, _SWAP_HEADS_AND_TOKENS)
         if len(result.shape) == 4:
             batch, channels, height, width = result.shape
-            merged = _permute(graph, _reshape(graph, merged, (batch, height, width, channels)), (0, 3, 1, 2))
+            merged = add_permute(graph, _reshape(graph, merged, (batch, height, width, channels)), (0, 3, 1, 2))
         return add_call(graph, "cast", result, _reshape(graph, merged, result.shape), result.dtype, result.device)
 
     def _split_heads(self, graph: fx.Graph, node: fx.Node) -> fx.Node:
@@ -52,7 +52,7 @@ class AttentionSpan:
             )
         batch, tokens, width = spec(node).shape
         heads_last = _reshape(graph, node, (batch, tokens, self.heads, width // self.heads))
-        return _permute(graph, heads_last, _SWAP_HEADS_AND_TOKENS)
+        return add_permute(graph, heads_last, _SWAP_HEADS_AND_TOKENS)
 
 
 def _as_tokens(graph: fx.Graph, node: fx.Node) -> fx.Node:
@@ -60,13 +60,8 @@ def _as_tokens(graph: fx.Graph, node: fx.Node) -> fx.Node:
     if len(spec(node).shape) != 4:
         return node
     batch, channels, height, width = spec(node).shape
-    return _reshape(graph, _permute(graph, node, (0, 2, 3, 1)), (batch, height * width, channels))
+    return _reshape(graph, add_permute(graph, node, (0, 2, 3, 1)), (batch, height * width, channels))
 
 
 def _reshape(graph: fx.Graph, node: fx.Node, shape: tuple[int, ...]) -> fx.Node:
     return add_call(graph, "reshape", spec(node)._replace(shape=shape), node, shape)
-
-
-def _permute(graph: fx.Graph, node: fx.Node, order: tuple[int, ...]) -> fx.Node:
-    shape = tuple(spec(node).shape[axis] for axis in order)
-    return add_call(graph, "permute", spec(node)._replace(shape=shape), node, order)

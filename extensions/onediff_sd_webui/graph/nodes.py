@@ -70,6 +70,11 @@ def add_call(graph: fx.Graph, op: Op | str, result: Spec | None, /, *args: Any, 
     return node
 
 
+def add_permute(graph: fx.Graph, node: fx.Node, order: tuple[int, ...]) -> fx.Node:
+    shape = tuple(spec(node).shape[axis] for axis in order)
+    return add_call(graph, "permute", spec(node)._replace(shape=shape), node, order)
+
+
 def replace(node: fx.Node, op: Op | str, /, *args: Any) -> fx.Node:
     """Put a call that yields the same value in the place of `node`."""
     with node.graph.inserting_before(node):

@@ -20,7 +20,7 @@ class Kind(enum.Enum):
     LAYOUT = enum.auto()  # only the first argument may be a tensor; autocast leaves it alone
     INDEX = enum.auto()  # takes integer tensors as positions
     FACTORY = enum.auto()  # takes no tensor
-    DERIVED = enum.auto()  # transforms one weight; the runtime may keep the result between calls
+    DERIVED = enum.auto()  # takes only weights, after any inputs; the runtime may keep the result between calls
 
 
 class Op:

@@ -11,12 +11,21 @@ import torch
 from torch import fx
 
 from ..engines.kernels.products import has_onednn
-from ..graph.nodes import drop_unused
+from ..graph.nodes import drop_unused, main_device
+from .attention_backend import choose_attention
+from .bias_residual import join_bias_and_residual
 from .channels_last import use_channels_last
 from .geglu import fuse_geglu
+from .half_norms import narrow_norms
+from .halves import share_halves
+from .native_cpu import use_cpp_kernels
+from .native_gpu import use_triton_kernels
 from .no_ops import drop_no_ops
 from .onednn import use_onednn
+from .projections import merge_projections
 from .repeats import merge_repeats
+from .text import hoist_text
+from .upsampling import fold_upsampling
 from .winograd import use_winograd
 
 
@@ -25,8 +34,21 @@ def simplify(graph: fx.Graph) -> None:
     _apply(graph, drop_no_ops, merge_repeats)
 
 
-def rewrite(graph: fx.Graph) -> None:
+def rewrite(graph: fx.Graph, *, native: bool = False, is_block: bool = False) -> None:
+    """A block gets no pass that compares values on a GPU, since a step would then read from it once for each block."""
     simplify(graph)
+    on_gpu = main_device(graph).type == "cuda"
+    if on_gpu:
+        _apply(graph, narrow_norms)
+    if not is_block:
+        _apply(graph, hoist_text, share_halves)
+    if on_gpu:
+        if not is_block:
+            _apply(graph, merge_projections)
+        fold = functools.partial(fold_upsampling, keeps_filters=not is_block)
+        _apply(graph, fold, join_bias_and_residual, choose_attention)
+    if native:
+        _apply(graph, use_triton_kernels if on_gpu else use_cpp_kernels)
     if has_onednn():
         _apply(graph, use_winograd, fuse_geglu, use_onednn, use_channels_last)
 
@@ -42,7 +64,7 @@ def identity() -> str:
     """Everything beside the graph that decides what `rewrite` gives and what its ops mean."""
     package = Path(__file__).parent.parent
     digest = hashlib.sha256()
-    for folder in ("graph", "passes", "engines/kernels"):
+    for folder in ("graph", "passes", "engines/kernels", "engines/native"):
         for source in sorted((package / folder).glob("*.py")):
             digest.update(source.read_text(encoding="utf-8").encode())
     return f"{digest.hexdigest()} torch={torch.__version__} onednn={has_onednn()}"

@@ -9,7 +9,7 @@ from torch import fx
 
 from ..engines.kernels.channels_last import channels_last_group_norm, to_channels_last
 from ..graph.nodes import add_call, calls, is_call, replace, spec
-from .patterns import is_cpu_fp32
+from .patterns import is_cpu_fp32, sole_user
 
 
 def use_channels_last(graph: fx.Graph) -> None:
@@ -20,6 +20,5 @@ def use_channels_last(graph: fx.Graph) -> None:
         with graph.inserting_before(node):
             node.update_arg(0, add_call(graph, to_channels_last, spec(x), x))
         if is_call(node, "group_norm"):
-            users = list(node.users)
-            then_silu = len(users) == 1 and is_call(users[0], "silu")
-            replace(users[0] if then_silu else node, channels_last_group_norm, *node.args, then_silu)
+            silu = sole_user(node, "silu")
+            replace(silu or node, channels_last_group_norm, *node.args, silu is not None)

@@ -4,30 +4,22 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import fx
 
 from ..graph.nodes import bypass, calls, is_call, spec
+from .patterns import widens
 
 
 def drop_no_ops(graph: fx.Graph) -> None:
-    for node in calls(graph, "cast", "reshape", "permute", "mul", "div"):
+    for node in calls(graph, "cast", "reshape", "permute", "expand", "mul", "div"):
         if not node.args or not isinstance(node.args[0], fx.Node):
             continue
         source: Any = node.args[0]
-        if (is_call(node, "reshape") and is_call(source, "reshape")) or (is_call(node, "cast") and _widens(source)):
+        if (is_call(node, "reshape") and is_call(source, "reshape")) or (is_call(node, "cast") and widens(source)):
             source = source.args[0]
             node.update_arg(0, source)
         if spec(node) == spec(source) and _keeps_values(node):
             bypass(node, source)
-
-
-def _widens(node: Any) -> bool:
-    if not is_call(node, "cast"):
-        return False
-    before, after = spec(node.args[0]), spec(node)
-    halves = (torch.float16, torch.bfloat16)
-    return before.dtype in halves and after.dtype == torch.float32 and before.device == after.device
 
 
 def _keeps_values(node: Any) -> bool:

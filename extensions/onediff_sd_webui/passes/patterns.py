@@ -6,8 +6,9 @@ import math
 from typing import Any
 
 import torch
+from torch import fx
 
-from ..graph.nodes import spec
+from ..graph.nodes import is_call, spec
 
 
 def is_cpu_fp32(node: Any) -> bool:
@@ -37,3 +38,63 @@ def is_plain_linear(node: Any) -> bool:
         and len(spec(weight).shape) == 2
         and (bias is None or spec(bias).shape == spec(weight).shape[:1])
     )
+
+
+def sole_user(node: Any, *names: str) -> Any:
+    """The only call that reads `node`, if it is one of these ops."""
+    users = list(node.users)
+    return users[0] if len(users) == 1 and is_call(users[0], *names) else None
+
+
+def added_to(node: Any) -> tuple[Any, Any]:
+    """The sum that alone reads `node` and has its shape, and the other term. Or else `node` itself, and None."""
+    total = sole_user(node, "add")
+    if total is not None and len(total.args) == 2 and not total.kwargs and spec(total) == spec(node):
+        other = total.args[total.args[0] is node]
+        if isinstance(other, fx.Node) and other is not node and spec(other)[1:] == spec(node)[1:]:
+            return total, other
+    return node, None
+
+
+def is_nearest(node: Any) -> bool:
+    return is_call(node, "interpolate") and len(node.args) == 1 and node.kwargs.get("mode", "nearest") == "nearest"
+
+
+def doubled_image(conv: Any) -> Any:
+    """For a 3x3 convolution that keeps the size of `interpolate(x, scale_factor=2)`: x. Or else None."""
+    source, weight, _, *steps = conv.args
+    if not is_nearest(source) or steps != [(1, 1), (1, 1), (1, 1), 1] or spec(weight).shape[2:] != (3, 3):
+        return None
+    before, after = spec(source.args[0]), spec(source)
+    is_double = len(before.shape) == 4 and after.shape[2:] == tuple(2 * side for side in before.shape[2:])
+    is_exact = source.kwargs.get("scale_factor") in (None, 2, (2, 2), [2, 2])  # 2.01 gives that size too
+    return source.args[0] if is_double and is_exact and before.dtype == after.dtype else None
+
+
+def geglu_input(product: Any) -> Any:
+    """The `x` in `value, gate = x.chunk(2, -1); value * gelu(gate)`, or None."""
+    if not is_call(product, "mul") or len(product.args) != 2 or not is_call(product.args[1], "gelu"):
+        return None
+    value, (gate, approximate) = product.args[0], product.args[1].args
+    if approximate != "none" or not (is_call(value, "item") and is_call(gate, "item")):
+        return None
+    halves = value.args[0]
+    if (value.args, gate.args) != ((halves, 0), (halves, 1)) or not (is_call(halves, "chunk") and halves.args):
+        return None
+    *rows, width = spec(product).shape
+    whole = halves.args[0]
+    return whole if spec(whole).shape == (*rows, 2 * width) and spec(value) == spec(gate) == spec(product) else None
+
+
+def is_plain_attention(node: Any) -> bool:
+    """With no mask, and with heads in all three."""
+    q, k, v, mask, causal, _ = node.args
+    return mask is None and not causal and all(len(spec(each).shape) == 4 for each in (q, k, v))
+
+
+def widens(node: Any) -> bool:
+    if not is_call(node, "cast"):
+        return False
+    before, after = spec(node.args[0]), spec(node)
+    halves = (torch.float16, torch.bfloat16)
+    return before.dtype in halves and after.dtype == torch.float32 and before.device == after.device

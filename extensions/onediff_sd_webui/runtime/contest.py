@@ -13,7 +13,7 @@ from torch import Tensor
 from ..cache.about import About, Subject
 from ..cache.store import DamagedEntry, make_key
 from ..engines import machine
-from ..engines.names import AUTO, EAGER, INDUCTOR, ONEFLOW, REPLAY
+from ..engines.names import AUTO, EAGER, INDUCTOR, NATIVE, ONEFLOW, REPLAY
 from . import timing
 from .programs import Programs, Recorded
 
@@ -51,7 +51,7 @@ class Memory:
         with contextlib.suppress(DamagedEntry, ValueError, TypeError, RecursionError):
             body = self._programs.verdicts.get(self.key) or self._programs.store.read(self.key)
             verdict = Verdict(**json.loads(body or ""))
-            if verdict.winner in (EAGER, REPLAY, INDUCTOR, ONEFLOW) and isinstance(verdict.contenders, list):
+            if verdict.winner in (EAGER, REPLAY, NATIVE, INDUCTOR, ONEFLOW) and isinstance(verdict.contenders, list):
                 self._programs.store.touch(self.key)
                 return verdict
         return None

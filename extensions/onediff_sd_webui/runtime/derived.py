@@ -1,4 +1,4 @@
-"""Owns the transformed copies of weights that passes ask for, and keeps them fresh and within a budget."""
+"""Owns the values that passes derive from weights, or from weights and a prompt: fresh, and within a budget."""
 
 from __future__ import annotations
 
@@ -7,85 +7,141 @@ import math
 import threading
 import weakref
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..engines.kernels.scratch import release_scratch
 from ..graph.ops import Op
+from .equality import Pairs, are_equal
 
-SHARE_OF_MODEL = 0.4
-SMALLEST_BUDGET = 512 << 20
+# Shares of the model's size. On a GPU, weights and prompts together stay under a tenth.
+SHARE_ON_A_CPU, SHARE_ON_A_GPU, SHARE_FOR_PROMPTS = 0.3, 0.075, 0.024
+SMALLEST_BUDGET = 512 << 20  # on a CPU
 
 
-@dataclass
+class Wanted(NamedTuple):
+    op: Op
+    inputs: Sequence[Tensor]  # the text, or none
+    weights: Sequence[Tensor]
+    bytes: int
+
+    @property
+    def key(self) -> Hashable:
+        return self.op, *map(id, self.weights), *((each.shape, each.dtype) for each in self.inputs)
+
+
 class _Entry:
-    source: weakref.ref[Tensor]
-    state: tuple[Any, ...]
-    sample: Tensor
-    sampled_at: Hashable
-    value: Tensor
+    def __init__(self, wanted: Wanted, value: Tensor, version: Hashable) -> None:
+        self.value = value
+        self.inputs = [each.clone() for each in wanted.inputs]
+        self.sources = [weakref.ref(weight) for weight in wanted.weights]
+        self.states = [_state(weight) for weight in wanted.weights]
+        self.sample = _sample(wanted.weights)
+        self.sampled_at = version
+
+    @property
+    def is_current(self) -> bool:
+        return [_state(source()) for source in self.sources] == self.states
+
+    def doubts(self, wanted: Wanted, version: Hashable) -> Pairs:
+        """A write through `.data`, or to an inference tensor, shows in nothing but the values."""
+        vouched_for = version is not None and version == self.sampled_at
+        inputs = list(zip(wanted.inputs, self.inputs, strict=True))
+        return inputs if vouched_for else [*inputs, (_sample(wanted.weights), self.sample)]
 
 
 class DerivedWeights:
     def __init__(self) -> None:
-        self.budget = SMALLEST_BUDGET
-        self._entries: dict[tuple[Op, int], _Entry] = {}
-        self._lock = threading.Lock()
+        self.model_bytes = 0
+        self.lock = threading.RLock()  # values are refreshed in place, so whoever reads them holds it
+        self._entries: dict[Hashable, _Entry] = {}  # the least recently used first
+        self._stream: Any = None
 
     @property
     def bytes_held(self) -> int:
         return sum(entry.value.nbytes for entry in list(self._entries.values()))
 
     def fit_to(self, weights: Sequence[Tensor]) -> None:
-        self.budget = max(SMALLEST_BUDGET, int(SHARE_OF_MODEL * sum(weight.nbytes for weight in weights)))
+        self.model_bytes = sum(weight.nbytes for weight in weights)
 
-    def fetch(self, wanted: Sequence[tuple[Op, Tensor, int]], version: Hashable) -> list[Tensor | None]:
-        """`op(source)` for each (op, source, bytes), or None where it does not fit and the kernel must do without."""
-        with self._lock:
-            values = [self._kept(op, source, version) for op, source, _ in wanted]
-            if any(value is None for value in values):
-                self._entries = {key: entry for key, entry in self._entries.items() if _is_current(entry)}
-                room = self.budget - self.bytes_held
-                for position, (op, source, size) in enumerate(wanted):
-                    if values[position] is None and size <= room:
-                        values[position] = value = op(source)
-                        entry = _Entry(weakref.ref(source), _state(source), _sample(source), version, value)
-                        self._entries[op, id(source)] = entry
-                        room -= size
-            return values
+    def fetch(self, wanted: Sequence[Wanted], version: Hashable, question: Pairs) -> tuple[list[Tensor | None], bool]:
+        """Each value, or None where it does not fit and its kernel must do without.
+
+        It also answers the caller's own `question` of equality, so that a GPU is read only once.
+        """
+        with self.lock:
+            if wanted and wanted[0].weights[0].is_cuda:
+                self._follow_the_last_stream(wanted[0].weights[0].device)
+            keys = [each.key for each in wanted]
+            by_key = dict(zip(keys, wanted, strict=True))
+            known = {key: entry for key in by_key if (entry := self._entries.get(key)) and entry.is_current}
+            answer, *fresh = are_equal(
+                [question, *(entry.doubts(by_key[key], version) for key, entry in known.items())]
+            )
+            for (key, entry), is_fresh in zip(known.items(), fresh, strict=True):
+                if is_fresh:
+                    entry.sampled_at, self._entries[key] = version, self._entries.pop(key)
+                    del by_key[key]
+            if by_key:
+                self._entries = {key: each for key, each in self._entries.items() if key in by_key or each.is_current}
+                for key, each in by_key.items():
+                    self._derive(key, each, version)
+            return [self._entries[key].value if key in self._entries else None for key in keys], answer
 
     def release(self) -> None:
-        with self._lock:
+        with self.lock:
             self._entries = {}
         release_scratch()
 
-    def _kept(self, op: Op, source: Tensor, version: Hashable) -> Tensor | None:
-        entry = self._entries.get((op, id(source)))
-        if entry is None:
-            return None
-        # A write through `.data`, or to an inference tensor, shows in nothing but the values.
-        vouched_for = version is not None and version == entry.sampled_at
-        if _is_current(entry) and (vouched_for or torch.equal(_sample(source), entry.sample)):
-            entry.sampled_at = version
-            return entry.value
-        del self._entries[op, id(source)]
+    def _derive(self, key: Hashable, wanted: Wanted, version: Hashable) -> None:
+        stale = self._entries.pop(key, None)
+        if self._make_room(wanted):
+            value = wanted.op(*wanted.inputs, *wanted.weights)
+            if stale is not None and _layout(stale.value) == _layout(value):
+                with torch.inference_mode():  # which may write to a tensor from either mode
+                    stale.value.copy_(value)  # a CUDA graph holds its address
+                value = stale.value
+            self._entries[key] = _Entry(wanted, value, version)
+
+    def _make_room(self, wanted: Wanted) -> bool:
+        on_cpu, model = wanted.weights[0].is_cpu, self.model_bytes
+        held = {
+            key: each.value.nbytes for key, each in self._entries.items() if bool(each.inputs) == bool(wanted.inputs)
+        }
+        if not wanted.inputs:
+            budget = max(SMALLEST_BUDGET, SHARE_ON_A_CPU * model) if on_cpu else SHARE_ON_A_GPU * model
+            return sum(held.values()) + wanted.bytes <= budget
+        budget = max(SHARE_FOR_PROMPTS * model, SMALLEST_BUDGET / 16 if on_cpu else 0)
+        if 2 * wanted.bytes > budget:  # cond and uncond may take turns, and must not evict each other
+            return False
+        for key in list(held):
+            if sum(held.values()) + wanted.bytes > budget:
+                del held[key], self._entries[key]
+        return True
+
+    def _follow_the_last_stream(self, device: torch.device) -> None:
+        """Its work may still be reading a value that this call will overwrite."""
+        stream = torch.cuda.current_stream(device)
+        if self._stream is not None and self._stream != stream:
+            stream.wait_stream(self._stream)
+        self._stream = stream
+
+
+def _layout(value: Tensor) -> tuple[Any, ...]:
+    return value.shape, value.stride(), value.dtype, value.device
+
+
+def _state(source: Tensor | None) -> tuple[Any, ...] | None:
+    if source is None:
         return None
+    return source.data_ptr(), source.stride(), source.dtype, None if source.is_inference() else source._version
 
 
-def _state(source: Tensor) -> tuple[Any, ...]:
-    return source.data_ptr(), source.stride(), None if source.is_inference() else source._version
-
-
-def _is_current(entry: _Entry) -> bool:
-    source = entry.source()
-    return source is not None and _state(source) == entry.state
-
-
-def _sample(source: Tensor) -> Tensor:
-    return source.take(_sample_positions(source.shape, source.device))
+def _sample(sources: Sequence[Tensor]) -> Tensor:
+    samples = [source.take(_sample_positions(source.shape, source.device)) for source in sources]
+    return torch.cat(samples) if len(samples) > 1 else samples[0]
 
 
 @functools.lru_cache(maxsize=256)

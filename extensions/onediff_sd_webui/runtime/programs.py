@@ -11,12 +11,13 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import TypeVar
 
+import torch
 from torch import fx
 
 from .. import passes
 from ..cache.about import About, Subject
 from ..cache.store import DEFAULT_LIMIT_MB, DamagedEntry, Store, make_key
-from ..engines.names import REPLAY
+from ..engines.names import NATIVE, REPLAY
 from ..engines.program import Program
 from ..graph import serialise
 from ..graph.nodes import main_device
@@ -30,14 +31,26 @@ Result = TypeVar("Result")
 class Recorded:
     """A recording as text, from which each engine's form is made."""
 
-    def __init__(self, graph: fx.Graph) -> None:
-        self._text = serialise.dumps(graph)
+    def __init__(self, text: str, device: torch.device, is_block: bool, engine: str = REPLAY) -> None:
+        self._text, self.device, self.is_block, self.engine = text, device, is_block, engine
         self._rewritten: str | None = None
-        self.device = main_device(graph)
-        self.key = make_key(hashlib.sha256(self._text.encode()).hexdigest(), REPLAY, passes.identity())
+        kind = f"{engine} block" if is_block else engine
+        self.key = make_key(hashlib.sha256(text.encode()).hexdigest(), kind, passes.identity())
+
+    @classmethod
+    def of(cls, graph: fx.Graph, is_block: bool) -> Recorded:
+        return cls(serialise.dumps(graph), main_device(graph), is_block)
+
+    @property
+    def is_fp32(self) -> bool:
+        return not any(str(dtype) in self._text for dtype in (torch.float16, torch.bfloat16))
+
+    def for_native(self) -> Recorded:
+        return Recorded(self._text, self.device, self.is_block, NATIVE)
 
     def rewritten(self) -> str:
-        self._rewritten = self._rewritten or self._after(passes.rewrite)
+        rewrite = functools.partial(passes.rewrite, native=self.engine == NATIVE, is_block=self.is_block)
+        self._rewritten = self._rewritten or self._after(rewrite)
         return self._rewritten
 
     def simplified(self) -> str:
@@ -59,7 +72,7 @@ class Programs:
         self._warned = False
 
     def use(self, recorded: Recorded, subject: Subject, try_out: Callable[[Program], Result]) -> Result:
-        """What `try_out` returns for the `replay` engine's program; it raises to reject one."""
+        """What `try_out` returns for the rewritten graph's program; it raises to reject one."""
         program = self.in_memory(recorded.key)
         if program is not None:
             return try_out(program)
@@ -126,7 +139,7 @@ class Programs:
 
     def _rewrite(self, recorded: Recorded, subject: Subject) -> None:
         """Saved before it is verified, so that other processes need not wait for this one's step."""
-        self.save(recorded.key, recorded.rewritten(), About(subject, REPLAY))
+        self.save(recorded.key, recorded.rewritten(), About(subject, recorded.engine))
         count("compiles")
 
     def _try(self, key: str, text: str, try_out: Callable[[Program], Result]) -> Result:

@@ -264,6 +264,8 @@ class Region(StandIn):
         if not can_verify(outputs):
             raise _Unsettled("eager's own result holds NaN or infinity, so no graph can be verified")
         tolerance = tolerance_for(recording.graph)
+        if not self.shared.derived.model_bytes:  # a function's
+            self.shared.derived.fit_to(reachable)
 
         def try_out(engine: Engine, name: str, key: str) -> tuple[Variant, Any]:
             variant = Variant(engine, name, key, recording.weight_slots, outline, self.shared)
@@ -275,7 +277,7 @@ class Region(StandIn):
             return variant, result
 
         trial = Trial(try_out, lambda each: each(call.inputs, reachable), lambda: self._run_eagerly(call), call.inputs)
-        selection = Selection(Recorded(recording.graph), self.shared, trial, self._is_block)
+        selection = Selection(Recorded.of(recording.graph, self._is_block), self.shared, trial)
         return selection.make(doubts_graphs=call.signature in self._doubted)
 
     def _remember(self, signature: _Signature, outcome: Variant | Ineligible) -> Variant | Ineligible:

@@ -6,14 +6,15 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..engines.diagnosis import Finding, WorkerLost, diagnose
 from ..engines.engine import Engine
-from ..engines.names import AUTO, EAGER, ONEFLOW, REPLAY
+from ..engines.names import AUTO, EAGER, NATIVE, ONEFLOW, REPLAY
 from ..engines.program import Layouts
 from ..graph.nodes import Ineligible
-from . import contest
+from . import contest, native_kernels
 from .builds import Build, builds
 from .programs import Recorded
 from .reporting import notify
@@ -21,6 +22,7 @@ from .shared import Shared
 from .sources import InductorSource, OneFlowSource, Source, note_lost_worker
 from .variant import Variant
 
+SMALLEST_MODEL_FOR_NATIVE = 100 << 20  # bytes; a smaller one would not repay the seconds of the build
 Verified = tuple[Variant, Any]  # with its result for the call in hand
 
 
@@ -34,17 +36,18 @@ class Trial(NamedTuple):
 
 
 class Selection:
-    def __init__(self, recorded: Recorded, shared: Shared, trial: Trial, is_block: bool) -> None:
+    def __init__(self, recorded: Recorded, shared: Shared, trial: Trial) -> None:
         self._recorded, self._shared, self._trial = recorded, shared, trial
         self._sources: dict[str, Source] = {}
         # A OneFlow worker has one copy of the weights, which equal blocks would overwrite on every call.
-        for kind in (InductorSource,) if is_block else (InductorSource, OneFlowSource):
+        for kind in (InductorSource,) if recorded.is_block else (InductorSource, OneFlowSource):
             self._sources[kind.name] = kind(recorded, shared)
         self._layouts: Layouts = []
         self._verified: dict[str, Verified | None] = {}
         self._awaited: Build | None = None
         self._obstacle: Finding | None = None
         self._notice: str | None = None
+        self._native_failure: Finding | None = None
 
     def make(self, doubts_graphs: bool) -> Verified:
         """Raises Ineligible where eager should answer."""
@@ -62,6 +65,8 @@ class Selection:
         """None if that engine cannot run."""
         if name == REPLAY:
             return self._replay()
+        if name == NATIVE:
+            return self._native() or self._give_up(name, self._native_failure)
         source = self._sources[name]
         if found := self._built(source):
             return found
@@ -80,16 +85,24 @@ class Selection:
             if obstacle is None:
                 self._awaited, self._notice = build, f"{name} is being built; until then, replay makes the images"
                 return stand_in
+        return self._give_up(name, obstacle)
+
+    def _give_up(self, name: str, obstacle: Finding | None) -> Verified | None:
         self._obstacle, self._notice = obstacle, f"auto is used instead of {name}, because {obstacle}"
         return None
 
     def _auto(self, doubts_graphs: bool) -> Verified:
         memory = contest.Memory(self._shared.programs, self._recorded)
         verdict = memory.recall()
-        contenders = {*(verdict.contenders if verdict else [REPLAY])}
-        newcomers = [source for name, source in self._sources.items() if name not in contenders and self._built(source)]
+        favourite = NATIVE if self._native_is_faster() else REPLAY
+        contenders = {*(verdict.contenders if verdict else [REPLAY, favourite])}
+        rivals = {name: functools.partial(self._built, source) for name, source in self._sources.items()}
+        device = self._recorded.device
+        if favourite == NATIVE or (device.type == "cuda" and native_kernels.were_built(self._shared.programs, device)):
+            rivals[NATIVE] = functools.partial(self._native)
+        newcomers = [name for name, find in rivals.items() if name not in contenders and find()]
         if newcomers or (doubts_graphs and EAGER not in contenders):
-            entrants = {REPLAY: self._replay(), **{name: self._built(each) for name, each in self._sources.items()}}
+            entrants = {REPLAY: self._replay(), **{name: find() for name, find in rivals.items()}}
             runners: dict[str, Callable[[], Any]] = {
                 name: functools.partial(self._trial.run, entrant[0]) for name, entrant in entrants.items() if entrant
             }
@@ -97,20 +110,44 @@ class Selection:
                 runners[EAGER] = self._trial.run_eagerly
             verdict = contest.hold(runners, self._trial.inputs)
             memory.remember(verdict, self._shared.subject)
+            self._shared.derived.release()  # the losers' too
             if entrants.get(ONEFLOW) and verdict.winner != ONEFLOW:
                 self._sources[ONEFLOW].discard()  # its worker holds a copy of the weights
         if verdict and verdict.winner == EAGER:
             raise Ineligible("auto timed it as clearly faster than every graph; name an engine to overrule that")
-        may_use_winner = verdict and verdict.winner in self._sources and verdict.winner != self._shared.backend
-        return (self._named(verdict.winner) if verdict and may_use_winner else None) or self._replay()
+        winner = verdict.winner if verdict else favourite
+        may_use_winner = winner in (NATIVE, *self._sources) and winner != self._shared.backend
+        return (self._named(winner) if may_use_winner else None) or self._replay()
+
+    def _native_is_faster(self) -> bool:
+        """On a CPU, where the benchmark shows a gain, the kernels are built unasked and timed as they are built."""
+        is_worth_a_build = self._shared.derived.model_bytes >= SMALLEST_MODEL_FOR_NATIVE
+        if self._recorded.device.type != "cpu" or not self._recorded.is_fp32 or not is_worth_a_build:
+            return False
+        return native_kernels.obtain(self._shared.programs, self._recorded.device).beat_replay
 
     def _replay(self) -> Verified:
-        found = self._verified.get(REPLAY) or self._shared.programs.use(
-            self._recorded,
-            self._shared.subject,
-            lambda program: self._trial.verify(self._shared.replay(program, self._layouts), REPLAY, self._recorded.key),
+        return self._rewritten(self._recorded, self._layouts)
+
+    def _native(self) -> Verified | None:
+        self._native_failure = (
+            self._native_failure or native_kernels.obtain(self._shared.programs, self._recorded.device).obstacle
         )
-        self._verified[REPLAY] = found
+        try:
+            return None if self._native_failure else self._rewritten(self._recorded.for_native(), None)
+        except (torch.cuda.OutOfMemoryError, MemoryError):
+            raise
+        except Exception as error:
+            self._native_failure = diagnose(_cause(error))
+            return None
+
+    def _rewritten(self, recorded: Recorded, layouts: Layouts | None) -> Verified:
+        found = self._verified.get(recorded.engine) or self._shared.programs.use(
+            recorded,
+            self._shared.subject,
+            lambda program: self._trial.verify(self._shared.replay(program, layouts), recorded.engine, recorded.key),
+        )
+        self._verified[recorded.engine] = found
         return found
 
     def _built(self, source: Source) -> Verified | None:
@@ -132,7 +169,7 @@ class Selection:
             assert engine is not None
             note_lost_worker(engine, lost.finding)
         except Exception as error:
-            cause = str(error) if isinstance(error, Ineligible) else f"{type(error).__name__}: {error}"
+            cause = _cause(error)
             if build is not None and source.is_our_own_work:
                 build.failure = diagnose(cause)
             else:
@@ -146,3 +183,7 @@ class Selection:
     def _is_too_recent(self, build: Build) -> bool:
         """An engine takes over only between jobs, unless the job waits for it."""
         return not self._shared.may_switch_to(build)
+
+
+def _cause(error: Exception) -> str:
+    return str(error) if isinstance(error, Ineligible) else f"{type(error).__name__}: {error}"

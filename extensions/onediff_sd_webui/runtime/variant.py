@@ -13,6 +13,7 @@ from ..engines.engine import Arguments, Engine
 from ..engines.names import AUTO
 from ..graph.modes import plain_torch
 from .builds import Build, builds
+from .derived import Wanted
 from .shared import Shared
 from .structure import Outline, rebuild
 from .timing import Timing
@@ -54,15 +55,19 @@ class Variant:
         rivals = (build for build in map(builds.find, self.rivals) if build and not build.failure)
         return self.doubted_at < now or any(self._chosen_at < build.finished_at < now for build in rivals)
 
-    def weights(self, reachable: list[Tensor]) -> tuple[list[Tensor], list[Tensor | None]]:
-        """The graph's weights as they are now, and those derived from them."""
+    def arguments(self, inputs: list[Tensor], reachable: list[Tensor]) -> Arguments:
+        """With the graph's weights as they are now. Every check of values is made here."""
+        program, version = self.engine.program, self._shared.host.weights_version()
         weights = list(map(reachable.__getitem__, self._weight_slots))
-        wanted = [(op, weights[position], size) for op, position, size in self.engine.program.derived]
-        return weights, self._shared.derived.fetch(wanted, self._shared.host.weights_version())
+        wanted = [
+            Wanted(each.op, [inputs[i] for i in each.inputs], [weights[i] for i in each.weights], each.bytes)
+            for each in program.derived
+        ]
+        halves: list[Any] = [inputs[position].chunk(2) for position in program.halved_inputs]
+        derived, are_equal = self._shared.derived.fetch(wanted, version, halves)
+        return Arguments(inputs, weights, derived, self._shared.captures, version, bool(halves) and are_equal)
 
     def __call__(self, inputs: list[Tensor], reachable: list[Tensor]) -> Any:
-        with plain_torch():
-            weights, derived = self.weights(reachable)
-            version = self._shared.host.weights_version()
-            outputs = self.engine(Arguments(inputs, weights, derived, self._shared.captures, version))
+        with plain_torch(), self._shared.derived.lock:
+            outputs = self.engine(self.arguments(inputs, reachable))
         return rebuild(self._result, outputs)

@@ -120,6 +120,8 @@ class Job:
             if self.request.always_recompile:
                 model.forget()
         model.shared.subject = Subject(self._host.family(), name, size, batch)
+        if model.shared.backend != self.backend:
+            model.shared.derived.release()  # the last engine's
         model.shared.backend, model.shared.job_began_at = self.backend, self.began_at
         model.shared.wait = settings.wait() if self.request.wait is None else self.request.wait
         return model

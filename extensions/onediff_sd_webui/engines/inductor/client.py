@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import importlib.util
 import json
 import platform
 from pathlib import Path
@@ -13,7 +12,7 @@ import torch
 
 from ...graph import serialise
 from .. import machine, toolchain
-from ..diagnosis import NO_COMPILER, NO_TRITON, UNSUPPORTED_GPU, USE_ANOTHER_ENGINE, Finding
+from ..diagnosis import Finding
 from ..engine import Progress
 from ..program import Layouts, Program
 from ..workers.process import Worker
@@ -27,13 +26,7 @@ _idle: list[Worker] = []  # starting one takes longer than building a block
 
 def why_unavailable(device: torch.device) -> Finding | None:
     """Why nothing can be built here. What was built elsewhere may still run."""
-    if device.type == "cpu":
-        return None if toolchain.cpp_compiler() else NO_COMPILER
-    if device.type != "cuda":
-        return Finding(f"it does not run on {device.type}", USE_ANOTHER_ENGINE)
-    if importlib.util.find_spec("triton") is None:
-        return NO_TRITON
-    return UNSUPPORTED_GPU if torch.cuda.get_device_capability(device) < (7, 0) else None
+    return toolchain.why_no_kernels(device)
 
 
 def identity(device: torch.device) -> str:

@@ -18,7 +18,7 @@ from ...graph import serialise
 from ...graph.nodes import calls, main_device, spec
 from ...graph.ops import Kind, Op
 from ..engine import Progress
-from ..kernels import channels_last, products, winograd  # noqa: F401  (they add their ops to the table)
+from ..kernels import channels_last, gpu, halves, products, projections, upsampling, winograd  # noqa: F401  (their ops)
 from ..workers.wire import Message
 from . import cpu_library, gpu_modules
 from .fused import Fused, Wrapper, plain_routine

@@ -7,20 +7,16 @@ from __future__ import annotations
 
 import ast
 import base64
-import concurrent.futures
-import contextlib
 import ctypes
-import os
 import re
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from ..libraries import open_library
 from .fused import Wrapper
-from .private_folder import private_folder
 
 _INCLUDE = re.compile(r"^\s*#include .*$", re.MULTILINE)
 
@@ -48,26 +44,13 @@ def pack(modules: Mapping[str, str]) -> dict[str, Any]:
 
 
 def unpack(packed: Mapping[str, Any]) -> dict[str, Wrapper]:
-    library = _open(base64.b64decode(packed["library"]))
+    library = open_library(base64.b64decode(packed["library"]))
     wrappers = {}
     for piece, wrapper in packed["wrappers"].items():
         names: dict[str, Any] = {name: _taking_tensors(library[symbol]) for name, symbol in wrapper["symbols"].items()}
         exec(wrapper["glue"], names)
         wrappers[piece] = names["call"]
     return wrappers
-
-
-def _open(content: bytes) -> ctypes.CDLL:
-    handle, path = tempfile.mkstemp(dir=private_folder(), suffix=".dll" if os.name == "nt" else ".so")
-    try:
-        with os.fdopen(handle, "wb") as file:
-            file.write(content)
-        # Loading a library built with -ffast-math makes that thread flush tiny numbers to zero, in eager code too.
-        with concurrent.futures.ThreadPoolExecutor(1) as throwaway:
-            return throwaway.submit(ctypes.CDLL, path).result()
-    finally:
-        with contextlib.suppress(OSError):  # Windows keeps a loaded library
-            os.unlink(path)
 
 
 def _taking_tensors(function: Any) -> Callable[..., None]:

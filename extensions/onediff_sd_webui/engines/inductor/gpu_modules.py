@@ -13,8 +13,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ..private_folder import private_folder
 from .fused import Wrapper
-from .private_folder import private_folder
 
 _FOLDER_MARK = b"<onediff-folder>"  # Triton lists its files by their whole paths
 _UNNEEDED = frozenset({".lock", ".pyc", ".gch"})

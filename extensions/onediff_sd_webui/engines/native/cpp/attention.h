@@ -1,0 +1,114 @@
+// Attention with a running softmax. Each lane is a query, so no head size wastes one and no sum crosses lanes.
+#pragma once
+
+#include "team.h"
+#include "tile.h"
+
+struct Heads {
+  const float* values;
+  Size batch_stride, head_stride, token_stride;
+
+  const float* at(Size image, Size head, Size token) const {
+    return values + image * batch_stride + head * head_stride + token * token_stride;
+  }
+};
+
+struct Attention {
+  float* out;  // [batch][queries][heads][value_size]
+  Heads q, k, v;
+  Size batch, heads, queries, keys, key_size, value_size;
+  double scale;
+};
+
+constexpr Size MOST_KEYS = 84;  // their scores stay in the first cache
+
+// Turns scores into weights, and shrinks what was summed under a smaller maximum.
+static __attribute__((noinline)) void soften(float* scores, Size keys, float* sums, Size value_size, float* maxima,
+                                             float* totals) {
+  Vector highest[VECTORS], shrink[VECTORS], total[VECTORS];
+  UNROLLED for (int v = 0; v < VECTORS; v++) highest[v] = load(maxima + v * LANES), total[v] = Vector{};
+  for (float* row = scores; row < scores + keys * PANEL; row += PANEL)
+    UNROLLED for (int v = 0; v < VECTORS; v++) highest[v] = larger(load(row + v * LANES), highest[v]);
+  for (float* row = scores; row < scores + keys * PANEL; row += PANEL)
+    UNROLLED for (int v = 0; v < VECTORS; v++) {
+      Vector weight = two_to_the(load(row + v * LANES) - highest[v]);
+      total[v] += weight;
+      store(row + v * LANES, weight);
+    }
+  UNROLLED for (int v = 0; v < VECTORS; v++) {
+    shrink[v] = two_to_the(load(maxima + v * LANES) - highest[v]);
+    store(totals + v * LANES, load(totals + v * LANES) * shrink[v] + total[v]);
+    store(maxima + v * LANES, highest[v]);
+  }
+  for (float* row = sums; row < sums + value_size * PANEL; row += PANEL)
+    UNROLLED for (int v = 0; v < VECTORS; v++) store(row + v * LANES, load(row + v * LANES) * shrink[v]);
+}
+
+static void gather_rows(float* to, Size to_stride, const float* from, Size stride, Size rows, Size length) {
+  for (Size row = 0; row < rows; row++) memcpy(to + row * to_stride, from + row * stride, length * sizeof(float));
+}
+
+static void write_attended(float* to, Size stride, Size queries, const float* sums, Size size, const float* totals) {
+  for (Size lane = 0; lane < smaller(PANEL, queries); lane += LANES) {
+    Vector share = 1 / load(totals + lane);
+    for (Size start = 0; start < size; start += LANES) {
+      Vector square[LANES];
+      for (int i = 0; i < LANES; i++)
+        square[i] = start + i < size ? load(sums + (start + i) * PANEL + lane) * share : Vector{};
+      transpose(square);
+      for (Size i = 0; i < smaller(LANES, queries - lane); i++)
+        store(to + (lane + i) * stride + start, square[i], size - start);
+    }
+  }
+}
+
+extern "C" Size attention(const Team& team, const Attention& job) {
+  Size key_size = job.key_size, value_size = job.value_size, key_block = block_of(job.keys, MOST_KEYS, ROWS);
+  Size value_stride = value_size | 16;  // columns are read from it, and a power of two would put them in one set
+  Size state_size = (key_size + value_size + 2) * PANEL, panels = parts(job.queries, PANEL);
+  Size most_panels = smaller(64 * 1024 / state_size, panels * job.batch * job.heads / (4 * team.threads));
+  Size panel_block = block_of(panels, larger(2, most_panels), 1), blocks = parts(panels, panel_block);
+  Size scratch = panel_block * state_size + key_block * (PANEL + key_size + value_stride);
+
+  return team.run(job.batch * job.heads * blocks, scratch, [&](Size task, float* states) {
+    float *scores = states + panel_block * state_size, *keys = scores + key_block * PANEL;
+    float* values = keys + key_block * key_size;
+    Size image = task / blocks / job.heads, head = task / blocks % job.heads, first = task % blocks * panel_block;
+    Size count = smaller(panel_block, panels - first);
+    struct State {
+      float *queries, *sums, *totals, *maxima;
+    };
+    auto state_of = [&](Size panel) {
+      float* sums = states + panel * state_size + key_size * PANEL;
+      return State{sums - key_size * PANEL, sums, sums + value_size * PANEL, sums + (value_size + 1) * PANEL};
+    };
+    for (Size panel = 0; panel < count; panel++) {
+      State state = state_of(panel);
+      for (Size lane = 0, query = (first + panel) * PANEL; lane < PANEL; lane += LANES, query += LANES) {
+        const float* rows = job.q.at(image, head, query);
+        pack_transposed(state.queries + lane, PANEL, rows, job.q.token_stride, job.queries - query, key_size);
+        store(state.maxima + lane, splat(-__FLT_MAX__));
+      }
+      for (float* at = state.queries; at < state.sums; at += LANES) store(at, load(at) * float(job.scale * LOG2_E));
+      memset(state.sums, 0, (value_size + 1) * PANEL * sizeof(float));
+    }
+    for (Size start = 0; start < job.keys; start += key_block) {
+      Size length = smaller(key_block, job.keys - start), following = smaller(key_block, job.keys - start - length);
+      gather_rows(keys, key_size, job.k.at(image, head, start), job.k.token_stride, length, key_size);
+      gather_rows(values, value_stride, job.v.at(image, head, start), job.v.token_stride, length, value_size);
+      Upcoming next_keys{job.k.at(image, head, start + length), job.k.token_stride, following, key_size + 15};
+      Upcoming next_values{job.v.at(image, head, start + length), job.v.token_stride, following, value_size + 15};
+      for (Size panel = 0; panel < count; panel++) {
+        State state = state_of(panel);
+        multiply(scores, false, keys, length, key_size, 1, state.queries, key_size, next_keys);
+        soften(scores, length, state.sums, value_size, state.maxima, state.totals);
+        multiply(state.sums, true, values, value_size, 1, value_stride, scores, length, next_values);
+      }
+    }
+    for (Size panel = 0; panel < count; panel++) {
+      Size query = (first + panel) * PANEL, stride = job.heads * value_size;
+      float* to = job.out + (image * job.queries + query) * stride + head * value_size;
+      write_attended(to, stride, job.queries - query, state_of(panel).sums, value_size, state_of(panel).totals);
+    }
+  });
+}

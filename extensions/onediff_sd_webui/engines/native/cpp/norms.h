@@ -1,0 +1,98 @@
+// GroupNorm for channels-last images, as a table that a convolution can apply while it reads, and LayerNorm.
+#pragma once
+
+#include "team.h"
+
+struct Moments {
+  double* out;     // [batch][slices][2][channels]: sums, and sums of squares
+  const float* x;  // [batch][pixels][channels]
+  Size batch, pixels, channels, slices;
+};
+
+// Short runs are summed in floats around their first pixel, which keeps the digits when the mean is far from zero.
+extern "C" Size moments(const Team& team, const Moments& job) {
+  constexpr Size RUN = 32;
+  Size channels = job.channels, slice = parts(job.pixels, job.slices), padded = rounded_up(channels, LANES);
+  return team.run(job.batch * job.slices, 2 * padded, [&](Size task, float* sums) {
+    float* squares = sums + padded;
+    double* totals = job.out + task * 2 * channels;
+    memset(totals, 0, 2 * channels * sizeof(double));
+    Size first = task % job.slices * slice, last = smaller(job.pixels, first + slice);
+    for (Size start = first; start < last; start += RUN) {
+      const float* origin = job.x + (task / job.slices * job.pixels + start) * channels;
+      Size count = smaller(RUN, last - start);
+      memset(sums, 0, 2 * padded * sizeof(float));
+      for (Size pixel = 1; pixel < count; pixel++)
+        for (Size c = 0; c < channels; c += LANES) {
+          Vector offset = load(origin + pixel * channels + c, channels - c) - load(origin + c, channels - c);
+          store(sums + c, load(sums + c) + offset);
+          store(squares + c, load(squares + c) + offset * offset);
+        }
+      for (Size c = 0; c < channels; c++) {
+        double base = origin[c];
+        totals[c] += sums[c] + count * base;
+        totals[channels + c] += squares[c] + (2.0 * sums[c] + count * base) * base;
+      }
+    }
+  });
+}
+
+// `table` is one image's [3][channels]: means, scales and biases.
+INLINE void normalise_pixel(float* to, const float* from, const float* table, Size channels, Size count, bool then_silu) {
+  for (Size c = 0; c < count; c += LANES) {
+    Size left = count - c;
+    Vector centred = load(from + c, left) - load(table + c, left);
+    Vector value = centred * load(table + channels + c, left) + load(table + 2 * channels + c, left);
+    store(to + c, then_silu ? silu(value) : value, left);
+  }
+}
+
+struct Normalise {
+  float* out;
+  const float* x;
+  const float* table;
+  Size batch, pixels, channels, then_silu;
+};
+
+constexpr Size ROWS_PER_TASK = 64;
+
+extern "C" Size normalise(const Team& team, const Normalise& job) {
+  Size rows = job.batch * job.pixels, channels = job.channels;
+  return team.run(parts(rows, ROWS_PER_TASK), 0, [&](Size task, float*) {
+    for (Size row = task * ROWS_PER_TASK; row < smaller(rows, (task + 1) * ROWS_PER_TASK); row++) {
+      const float* table = job.table + row / job.pixels * 3 * channels;
+      normalise_pixel(job.out + row * channels, job.x + row * channels, table, channels, channels, job.then_silu);
+    }
+  });
+}
+
+struct LayerNorm {
+  float* out;
+  const float* x;
+  const float* weight;  // or null
+  const float* bias;    // or null
+  Size rows, width;
+  double eps;
+};
+
+extern "C" Size layer_norm(const Team& team, const LayerNorm& job) {
+  Size width = job.width, whole = width / LANES * LANES;
+  return team.run(parts(job.rows, ROWS_PER_TASK), 0, [&](Size task, float*) {
+    for (Size row = task * ROWS_PER_TASK; row < smaller(job.rows, (task + 1) * ROWS_PER_TASK); row++) {
+      const float* x = job.x + row * width;
+      Vector sums{}, squares{};
+      for (Size c = 0; c < width; c += LANES) sums += load(x + c, width - c);
+      float mean = sum_of(sums) / width;
+      for (Size c = 0; c < whole; c += LANES) squares += (load(x + c) - mean) * (load(x + c) - mean);
+      float spread = sum_of(squares);
+      for (Size c = whole; c < width; c++) spread += (x[c] - mean) * (x[c] - mean);
+      float scale = 1 / __builtin_sqrtf(spread / width + float(job.eps));
+      for (Size c = 0; c < width; c += LANES) {
+        Vector value = (load(x + c, width - c) - mean) * scale;
+        if (job.weight) value *= load(job.weight + c, width - c);
+        if (job.bias) value += load(job.bias + c, width - c);
+        store(job.out + row * width + c, value, width - c);
+      }
+    }
+  });
+}

@@ -1,0 +1,15 @@
+"""Lets each attention use the kernel of torch's that suits the card."""
+
+from __future__ import annotations
+
+from torch import fx
+
+from ..engines.kernels.gpu import fastest_attention
+from ..graph.nodes import calls, replace
+from .patterns import is_plain_attention
+
+
+def choose_attention(graph: fx.Graph) -> None:
+    for node in calls(graph, "attention"):
+        if is_plain_attention(node):
+            replace(node, fastest_attention, *node.args[:3], node.args[5])

@@ -1,0 +1,40 @@
+"""Runs norms in half precision where the model widens their input and narrows their result again.
+
+torch's GPU kernels add up in fp32 either way, so this saves only traffic: four passes over memory, of five.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import fx
+
+from ..graph.nodes import add_call, bypass, calls, is_call, spec
+from .patterns import is_nearest, widens
+
+
+def narrow_norms(graph: fx.Graph) -> None:
+    for node in calls(graph, "group_norm", "layer_norm", "interpolate"):
+        if (is_call(node, "interpolate") and not is_nearest(node)) or not all(map(widens, node.all_input_nodes)):
+            continue
+        narrow = spec(node)._replace(dtype=spec(node.args[0].args[0]).dtype)
+        if all(spec(cast.args[0]).dtype == narrow.dtype for cast in node.all_input_nodes) and _ends_as(node, narrow):
+            with graph.inserting_before(node):
+                args: Any = fx.node.map_arg(node.args, lambda cast: cast.all_input_nodes[0])
+                _redirect(node, add_call(graph, node.target, narrow, *args, **node.kwargs))
+
+
+def _ends_as(node: Any, narrow: Any) -> bool:
+    return all(
+        spec(user) == narrow if is_call(user, "cast") else is_call(user, "silu") and _ends_as(user, narrow)
+        for user in node.users
+    )
+
+
+def _redirect(wide: Any, narrow: fx.Node) -> None:
+    for user in list(wide.users):
+        if is_call(user, "cast"):
+            bypass(user, narrow)
+        else:
+            with wide.graph.inserting_before(user):
+                _redirect(user, add_call(wide.graph, "silu", spec(narrow), narrow))

@@ -1,0 +1,35 @@
+"""Makes one product of the linear layers that read one value: Q, K and V, and every projection of the timestep."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+from torch import fx
+
+from ..engines.kernels.projections import merged_linear, stacked_weights
+from ..graph.nodes import add_call, calls, is_weight, replace, spec
+
+
+def merge_projections(graph: fx.Graph) -> None:
+    readers: dict[Any, list[Any]] = collections.defaultdict(list)
+    for node in calls(graph, "linear"):
+        x, weight, bias = node.args
+        has_plain_bias = bias is None or (is_weight(bias) and spec(bias).shape == spec(weight).shape[:1])
+        if is_weight(weight) and len(spec(weight).shape) == 2 and has_plain_bias:
+            readers[x, bias is None].append(node)
+    for layers in readers.values():
+        if len(layers) > 1:
+            _merge(graph, layers)
+
+
+def _merge(graph: fx.Graph, layers: list[Any]) -> None:
+    x = layers[0].args[0]  # read only now, since an earlier merge may have replaced it
+    weights = tuple(layer.args[1] for layer in layers)
+    biases = tuple(layer.args[2] for layer in layers if layer.args[2] is not None)
+    shape = (sum(spec(weight).shape[0] for weight in weights), spec(x).shape[-1])
+    with graph.inserting_before(layers[0]):
+        stacked = add_call(graph, stacked_weights, spec(weights[0])._replace(shape=shape), *weights)
+        merged = add_call(graph, merged_linear, None, x, stacked, weights, biases)
+    for position, layer in enumerate(layers):
+        replace(layer, "item", merged, position)
