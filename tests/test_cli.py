@@ -6,8 +6,7 @@ import torch
 from PIL import Image
 
 import onediff_sd_webui as od
-from helpers import diffusers_unet, unet_inputs
-from onediff_sd_webui.cli import bench, demo
+from onediff_sd_webui.cli import demo
 from onediff_sd_webui.cli.main import main
 from onediff_sd_webui.pipelines import sample_models
 
@@ -30,13 +29,6 @@ def test_offline_the_demo_says_so_and_still_shows_a_swap_and_a_restart(tmp_path,
     sheet = Image.open(tmp_path / "side-by-side.png")
     plain, with_lora = (sheet.crop((170, top, 266, top + 96)).tobytes() for top in (4, 504))
     assert plain != with_lora
-
-
-def test_the_benchmark_times_a_graph_against_eager():
-    figures = bench.measure(diffusers_unet(), lambda step: unet_inputs(8, 8), rounds=2)
-    assert (figures["graph_calls"], figures["eager_calls"]) == (4, 0)
-    assert 0 < figures["relative_error"] < 1e-4
-    assert "Speed against eager" in bench._report(figures)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from ..cache.folder import cache_folder, typed_path
 from ..engines.diagnosis import EngineFailure
 from ..engines.oneflow import environment
 from . import doctor
+from .benchmark import command as benchmark
 from .folders import chosen_cache
 
 _FOLDER_HELP = "the cache; by default that of the WebUI whose extension this is, or else the library's"
@@ -45,10 +46,11 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--output", type=Path, default=Path("demo-output"), help="folder for the picture")
     demo.set_defaults(run=_demo)
 
-    bench = commands.add_parser("bench", help="time a full-size SD1.5 step against eager")
+    bench = commands.add_parser("bench", help="race the engines against eager and other compilers")
     bench.add_argument("--device", type=_device, default="cpu", help="cpu (fp32, the default) or cuda (fp16)")
     bench.add_argument("--builds", action="store_true", help="time Inductor's builds against torch.compile instead")
     bench.add_argument("--json", action="store_true", help="print the figures as JSON")
+    benchmark.add_flags(bench)
     bench.set_defaults(run=_bench)
 
     cache = commands.add_parser("cache", help="list, verify or clear the cache")
@@ -83,12 +85,12 @@ def _demo(arguments: argparse.Namespace) -> int:
 def _bench(arguments: argparse.Namespace) -> int:
     import torch
 
-    from . import bench, bench_builds
+    from .benchmark import builds
 
     device = torch.device("cuda:0" if arguments.device == "cuda" else arguments.device)
     if device.type == "cuda" and device.index >= torch.cuda.device_count():
         raise argparse.ArgumentTypeError(f"torch {torch.__version__} finds no such GPU")
-    return (bench_builds.run if arguments.builds else bench.run)(device, arguments.json)
+    return builds.run(device, arguments.json) if arguments.builds else benchmark.run(arguments, str(device))
 
 
 def _cache(arguments: argparse.Namespace) -> int:

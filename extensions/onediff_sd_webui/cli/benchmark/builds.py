@@ -15,20 +15,21 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from tqdm import tqdm
 
-from ..engines.names import EAGER, INDUCTOR, REPLAY
-from ..runtime.builds import builds
-from ..runtime.library import compile
-from ..runtime.region import Region
-from ..runtime.reporting import stats
-from .bench import Inputs, sd15_step, timed
-from .table import format_table
+from ...engines.names import EAGER, INDUCTOR, REPLAY
+from ...pipelines import sample_models
+from ...runtime.builds import builds
+from ...runtime.library import compile
+from ...runtime.region import Region
+from ...runtime.reporting import stats
+from ..table import format_table
 
 ROUNDS = {"cpu": 5, "cuda": 30}
 _STEPS_DURING_A_BUILD = 3
 
+Inputs = tuple[Tensor, ...]
 Figures = dict[str, Any]
 Start = Callable[[nn.Module, Callable[[int], Inputs], Path], Figures]
 
@@ -54,23 +55,23 @@ def run(device: torch.device, as_json: bool) -> int:
 
 @torch.no_grad()
 def _in_a_new_process(start: Start, device: torch.device, folder: Path) -> Figures:
-    return start(*sd15_step(device), folder)
+    return start(*_sd15_step(device), folder)
 
 
 def _without_waiting(unet: nn.Module, inputs: Callable[[int], Inputs], folder: Path) -> Figures:
     region = _compiled(unet, INDUCTOR, folder / "unfinished", wait=False)
     region.shared.job_began_at = time.monotonic()  # as in the WebUI, the engine stays for all steps of an image
-    first, _ = timed(region, inputs(0))
+    first, _ = _timed(region, inputs(0))
     later: list[float] = []
     while not later or (builds.unfinished() and len(later) < _STEPS_DURING_A_BUILD):
-        later.append(timed(region, inputs(1 + len(later)))[0])
+        later.append(_timed(region, inputs(1 + len(later)))[0])
     _require(region, REPLAY)
     return {"first_call_without_waiting_seconds": first, "step_during_a_build_seconds": statistics.median(later)}
 
 
 def _cold(unet: nn.Module, inputs: Callable[[int], Inputs], folder: Path) -> Figures:
     region = _compiled(unet, INDUCTOR, folder / "graphs", wait=True)
-    seconds, _ = timed(region, inputs(0))
+    seconds, _ = _timed(region, inputs(0))
     _require(region, INDUCTOR)
     return {"cold_first_call_seconds": seconds}
 
@@ -78,17 +79,17 @@ def _cold(unet: nn.Module, inputs: Callable[[int], Inputs], folder: Path) -> Fig
 def _warm(unet: nn.Module, inputs: Callable[[int], Inputs], folder: Path) -> Figures:
     start = time.perf_counter()
     regions = {INDUCTOR: _compiled(unet, INDUCTOR, folder / "graphs", wait=False)}
-    timed(regions[INDUCTOR], inputs(0))
+    _timed(regions[INDUCTOR], inputs(0))
     first, compiles = time.perf_counter() - start, stats().compiles
     regions[REPLAY] = _compiled(unet, REPLAY, folder / "graphs", wait=False)
-    timed(regions[REPLAY], inputs(0))
+    _timed(regions[REPLAY], inputs(0))
 
     seconds: dict[str, list[float]] = {EAGER: [], REPLAY: [], INDUCTOR: []}
     errors = []
     for step in range(ROUNDS[inputs(0)[0].device.type]):
         results = {}
         for name, taken in seconds.items():
-            duration, results[name] = timed(regions.get(name, unet), inputs(step))
+            duration, results[name] = _timed(regions.get(name, unet), inputs(step))
             taken.append(duration)
         errors.append(float((results[INDUCTOR] - results[EAGER]).norm() / results[EAGER].norm()))
     for name, region in regions.items():
@@ -103,7 +104,26 @@ def _warm(unet: nn.Module, inputs: Callable[[int], Inputs], folder: Path) -> Fig
 
 def _torch_compile(unet: nn.Module, inputs: Callable[[int], Inputs], folder: Path) -> Figures:
     os.environ.update(TORCHINDUCTOR_CACHE_DIR=str(folder / "torch"), TRITON_CACHE_DIR=str(folder / "triton"))
-    return {"torch_compile_first_call_seconds": timed(torch.compile(unet), inputs(0))[0]}
+    return {"torch_compile_first_call_seconds": _timed(torch.compile(unet), inputs(0))[0]}
+
+
+def _sd15_step(device: torch.device) -> tuple[nn.Module, Callable[[int], Inputs]]:
+    """The UNet, and its inputs for each step."""
+    dtype = torch.float16 if device.type == "cuda" else torch.float32
+    unet = sample_models.seeded_sd15_unet().to(device, dtype)
+    text = torch.randn(2, *sample_models.SD15_TEXT_SHAPE, generator=torch.Generator().manual_seed(0))
+
+    def inputs(step: int) -> Inputs:
+        latents = torch.randn(1, 4, 64, 64, generator=torch.Generator().manual_seed(step)).repeat(2, 1, 1, 1)
+        return tuple(each.to(device, dtype) for each in (latents, torch.full((2,), 999.0 - 19 * step), text))
+
+    return unet, inputs
+
+
+def _timed(step: Callable[..., Any], arguments: Inputs) -> tuple[float, Tensor]:
+    start = time.perf_counter()
+    result = step(*arguments).sample.float().cpu()  # the copy waits for a GPU
+    return time.perf_counter() - start, result
 
 
 def _compiled(unet: nn.Module, engine: str, cache: Path, *, wait: bool) -> Region:

@@ -1,0 +1,125 @@
+"""`bench`: its flags, and the races that they ask for."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ...engines.diagnosis import EngineFailure
+from ...engines.names import EAGER, REPLAY
+from .plan import CONTENDERS, DTYPES, PARTS_OF_WORK, Plan, usual_contenders, usual_plan
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--work", nargs="+", choices=list(PARTS_OF_WORK), help="what to time; by default all")
+    add("--contenders", nargs="+", choices=CONTENDERS, help="who races against eager")
+    add("--dtype", choices=list(DTYPES), help="by default fp32 on a CPU and fp16 on a GPU")
+    add("--size", nargs="+", type=_multiple_of(64), metavar="PIXELS", help="the image's side, or several")
+    add("--rounds", type=_multiple_of(1), help="timed turns for each contender")
+    add("--steps", type=_multiple_of(1), help="in a whole image")
+    add("--checkpoint", metavar="FILE", help="an SD1 or SDXL safetensors file, instead of seeded weights")
+    add("--patience", type=_multiple_of(1), metavar="SECONDS", help="after which a contender's start is given up")
+    add("--no-swap", dest="swaps", action="store_false", help="do not time a LoRA swap")
+    add("--no-restart", dest="restarts", action="store_false", help="do not time a warm start")
+    add("--narrow", action="store_true", help="tiny models, to try the command itself")
+    add("--chart", type=Path, metavar="FILE", help="write the chart as SVG too")
+
+
+def run(arguments: argparse.Namespace, device: str) -> int:
+    import torch
+
+    from . import report
+
+    plans = _plans(arguments, device)
+    if arguments.chart and (arguments.chart.is_dir() or not arguments.chart.parent.is_dir()):
+        raise argparse.ArgumentTypeError(f"the chart cannot be written to {arguments.chart}")
+    races, status = [], 0
+    for plan in plans:
+        try:
+            races.append(race(plan, arguments.contenders or usual_contenders(device)))
+        except EngineFailure as error:
+            print(f"{plan.title} could not be run: {error.finding.cause}", file=sys.stderr)
+            status = 1
+        else:
+            print(report.as_text(races[-1]), end="\n\n", file=sys.stderr if arguments.json else sys.stdout, flush=True)
+    if arguments.json:
+        print(json.dumps({"torch": torch.__version__, **_headline(races), "works": races}, indent=2))
+    if arguments.chart and races:
+        arguments.chart.write_text(report.as_svg(races), encoding="utf-8")
+    return status
+
+
+def race(plan: Plan, contenders: Sequence[str]) -> dict[str, Any]:
+    from tqdm import tqdm
+
+    from .race import Race
+
+    def show(news: str) -> None:
+        bar.set_postfix_str(news)
+        bar.update()
+
+    runner = Race(plan, contenders, show)
+    with tqdm(total=runner.stages, desc=plan.work, leave=False, disable=None) as bar:
+        return runner.run()
+
+
+def _plans(arguments: argparse.Namespace, device: str) -> list[Plan]:
+    from ...cache.folder import typed_path
+    from ...pipelines import full_size
+
+    works, family, checkpoint = arguments.work or list(PARTS_OF_WORK), full_size.SD15, None
+    if arguments.checkpoint is not None:
+        try:
+            checkpoint = (typed_path(arguments.checkpoint) or Path()).resolve()
+            family = full_size.family_of(checkpoint)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+        other = full_size.SD15 if family == full_size.SDXL else full_size.SDXL
+        if arguments.narrow or other in (arguments.work or ()):
+            wanted = "--narrow" if arguments.narrow else f"the work {other}"
+            raise argparse.ArgumentTypeError(
+                f"{checkpoint} holds a full-size {family} model, which does not suit {wanted}"
+            )
+        works = [work for work in works if work != other]
+    given = {name: getattr(arguments, name) for name in ("dtype", "rounds", "steps", "patience", "swaps", "restarts")}
+    given.update(narrow=arguments.narrow, checkpoint=checkpoint and str(checkpoint))
+    changes = {name: value for name, value in given.items() if value is not None}
+    plans = [dataclasses.replace(usual_plan(work, device, family), **changes) for work in works]
+    return [dataclasses.replace(plan, size=size) for plan in plans for size in arguments.size or [plan.size]]
+
+
+def _headline(races: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """`replay` on the SD1.5 step, at the top level of the JSON, where programs read it."""
+    step = next((each for each in races if each["work"] == "sd15"), None)
+    ours = step and step["contenders"].get(REPLAY)
+    if step is None or not ours or "failure" in ours:
+        return {}
+    eager = step["contenders"][EAGER]
+    return {
+        "device": step["device"],
+        "eager_seconds": eager["seconds"],
+        "compiled_seconds": ours["seconds"],
+        "relative_error": ours["error"],
+        "first_call_seconds": ours["first_seconds"],
+        "eager_peak_bytes": eager["peak_bytes"],
+        "compiled_peak_bytes": ours["peak_bytes"],
+        **{name: ours[name] for name in ("speedup", "guard_milliseconds", "weight_check_milliseconds")},
+        **{name: ours["counters"][name] for name in ("graph_calls", "eager_calls", "captures")},
+    }
+
+
+def _multiple_of(unit: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < unit or int(text) % unit:
+            raise argparse.ArgumentTypeError(
+                f"{text!r} is not a positive {f'multiple of {unit}' if unit > 1 else 'integer'}"
+            )
+        return int(text)
+
+    return parse

@@ -1,0 +1,174 @@
+"""Runs in a worker: one contender, which does as it is told and times itself."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import statistics
+import sys
+import time
+from pathlib import Path
+from typing import Any, cast
+
+import psutil
+import torch
+from torch import Tensor
+
+from ...engines.engine import Progress
+from ...engines.names import EAGER
+from ...engines.workers.wire import Message
+from ...pipelines.full_size import VAE, Part
+from ...runtime.library import compile
+from ...runtime.model import CompiledModel
+from ...runtime.region import Region
+from ...runtime.reporting import stats
+from ...runtime.variant import Variant
+from . import floor, peers
+from .plan import DTYPES, ENGINES, EXPORTERS, IMAGE, Plan
+
+_GUIDANCE = 7
+
+
+class Lane:
+    def __init__(self, name: str, plan: Plan, folder: Path) -> None:
+        self._name, self._plan, self._folder = name, plan, folder
+        self._device, self._dtype = torch.device(plan.device), getattr(torch, DTYPES[plan.dtype])
+        self._parts = [Part(each, plan.narrow) for each in plan.parts]
+        self._runners: list[peers.Runner] = []
+        self.result: Tensor | None = None
+        if plan.on_gpu:
+            torch.cuda.set_device(self._device)
+
+    def prepare(self) -> Message:
+        """Writes the weights, and counts the work."""
+        total = in_3x3 = 0
+        for part in self._parts:
+            part.write_weights(self._weights_of(part), self._dtype, self._plan.checkpoint)
+            calls = self._plan.steps if self._plan.work == IMAGE and part.name != VAE else 1
+            counted = floor.operations(part, self._plan.size)
+            total, in_3x3 = total + calls * counted[0], in_3x3 + calls * counted[1]
+        device = torch.cuda.get_device_name() if self._plan.on_gpu else f"CPU, {torch.get_num_threads()} threads"
+        size = sum((self._weights_of(part)).stat().st_size for part in self._parts)
+        return {"device": device, "operations": total, "operations_in_3x3": in_3x3, "weight_bytes": size}
+
+    def export(self) -> Message:
+        self.reload()
+        start = time.perf_counter()
+        for part in self._parts:
+            peers.export(self._name, part, self._inputs(part, 0), self._own_folder(part.name))
+        return {"seconds": time.perf_counter() - start}
+
+    def reload(self) -> Message:
+        for part in self._parts:
+            part.map_weights(self._weights_of(part), self._dtype, self._device)
+        return {}
+
+    def start(self) -> Message:
+        """From a loaded model, or from an exported one's files, to the first result."""
+        caches = {"TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton"}
+        os.environ.update({variable: str(self._own_folder(name)) for variable, name in caches.items()})
+        if self._name not in EXPORTERS:
+            self.reload()
+        start = time.perf_counter()
+        self._runners = [self._runner(part) for part in self._parts]
+        self.call(0)
+        return {"seconds": time.perf_counter() - start, "compiles": stats().compiles}
+
+    def call(self, step: int) -> Message:
+        inputs = self._inputs(self._parts[0], step)
+        self._wait()
+        start = time.perf_counter()
+        result = self._image(inputs) if self._plan.work == IMAGE else self._runners[0](*inputs)
+        self._wait()
+        seconds, self.result = time.perf_counter() - start, result.float().cpu().contiguous()
+        for model in filter(None, (CompiledModel.of(part.model) for part in self._parts)):
+            if model.shared.engines_used != {self._name} or stats().eager_calls:
+                raise RuntimeError(f"it did not answer every call: {'; '.join(stats().notices[-1:])}")
+        return {"seconds": seconds}
+
+    def swap(self) -> Message:
+        """The merge is the host's work, whoever runs the model, so it is not timed."""
+        compiles = stats().compiles
+        for part in self._parts:
+            part.merge_a_lora()
+        return {**self.call(0), "compiles": stats().compiles - compiles}
+
+    def state(self) -> Message:
+        free = torch.cuda.mem_get_info()[0] if self._plan.on_gpu else None
+        counters = {name: value for name, value in dataclasses.asdict(stats()).items() if name != "notices"}
+        return {"peak_bytes": _peak_bytes(self._device), "free_vram": free, "counters": counters}
+
+    def checks(self) -> Message:
+        """Milliseconds in the guards and in the checks of values: just after a step, and with warm caches."""
+        part = self._parts[0]
+        region, inputs = cast(Region, part.model.forward), self._inputs(part, 0)
+        samples = []
+        for _ in range(10):
+            start = time.perf_counter()
+            call, variant = region.look_up(tuple(inputs), {"added_cond_kwargs": None, "return_dict": False})
+            middle = time.perf_counter()
+            cast(Variant, variant).arguments(call.inputs, call.reachable)
+            samples.append((1000 * (middle - start), 1000 * (time.perf_counter() - middle)))
+        return {
+            f"{name}_milliseconds": {"cold": times[0], "warm": statistics.median(times[1:])}
+            for name, times in zip(("guard", "weight_check"), zip(*samples, strict=True), strict=True)
+        }
+
+    def peak_rate(self) -> Message:
+        return {"rate": floor.peak_rate(self._device, self._dtype, self._own_folder("graphs"))}
+
+    def _runner(self, part: Part) -> peers.Runner:
+        if self._name in EXPORTERS:
+            return peers.load(self._name, self._own_folder(part.name))
+        if self._name in ENGINES:
+            compile(part.model, backend=self._name, options={"cache_dir": self._own_folder("graphs"), "wait": True})
+        elif self._name != EAGER:
+            return peers.torch_compile(self._name, part, self._plan.on_gpu)
+        return part
+
+    def _image(self, inputs: list[Tensor]) -> Tensor:
+        """Euler steps with guidance, and then the decoder."""
+        (unet, decoder), (doubled, timestep, *prompt), steps = self._runners, inputs, self._plan.steps
+        latents = doubled[:1]
+        for step in range(steps):
+            uncond, cond = unet(latents.repeat(2, 1, 1, 1), timestep * (1 - step / steps), *prompt).chunk(2)
+            latents = latents - (uncond + _GUIDANCE * (cond - uncond)) / steps
+        return decoder(latents)
+
+    def _inputs(self, part: Part, step: int) -> list[Tensor]:
+        return [each.to(self._device, self._dtype) for each in part.inputs(self._plan.size, step)]
+
+    def _weights_of(self, part: Part) -> Path:
+        return self._folder / f"{part.name}.weights"
+
+    def _own_folder(self, name: str) -> Path:
+        folder = self._folder / self._name / name
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def _wait(self) -> None:
+        if self._plan.on_gpu:
+            torch.cuda.synchronize()
+
+
+def _peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+_lanes: list[Lane] = []  # this process's one
+
+
+@torch.no_grad()
+def handle(message: Message, _blocks: list[bytearray], _report: Progress) -> tuple[Message, list[Any]]:
+    if not _lanes:
+        _lanes.append(Lane(message["name"], Plan(**message["plan"]), Path(message["folder"])))
+    lane = _lanes[0]
+    reply = getattr(lane, message["do"])(*message["arguments"])
+    result, lane.result = lane.result, None
+    return reply, [] if result is None else [result.numpy().tobytes()]

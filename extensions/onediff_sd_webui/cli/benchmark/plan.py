@@ -1,0 +1,60 @@
+"""What is to be measured. It imports no torch, so the command line can list the choices."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from ...engines.names import EAGER, INDUCTOR, NATIVE, ONEFLOW, REPLAY
+
+IMAGE = "image"
+PARTS_OF_WORK = {"sd15": ("sd15",), "sdxl": ("sdxl",), "vae": ("vae",), IMAGE: ("sd15", "vae")}
+DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+COMPILE, FROZEN, TUNED, OPENVINO, ONNX_RUNTIME = "compile", "compile-frozen", "compile-tuned", "openvino", "onnxruntime"
+ENGINES = (NATIVE, REPLAY, INDUCTOR, ONEFLOW)
+EXPORTERS = (OPENVINO, ONNX_RUNTIME)
+PEERS = (*EXPORTERS, COMPILE, FROZEN, TUNED)
+CONTENDERS = (EAGER, *ENGINES, *PEERS)
+ON_REQUEST = (ONEFLOW, TUNED)  # on a CPU, each would take longer than all the others together
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    work: str
+    device: str
+    dtype: str
+    size: int
+    rounds: int
+    steps: int  # of an image
+    checkpoint: str | None = None
+    family: str = "sd15"  # of an image's UNet
+    patience: float = 3600  # seconds for one contender's start
+    swaps: bool = True
+    restarts: bool = True
+    narrow: bool = False
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device != "cpu"
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return (self.family, "vae") if self.work == IMAGE else PARTS_OF_WORK[self.work]
+
+    @property
+    def title(self) -> str:
+        names = {"sd15": "SD1.5", "sdxl": "SDXL"}
+        what = {"vae": "VAE decode", IMAGE: f"{names[self.family]} image of {self.steps} steps"}.get(self.work)
+        return f"{what or names[self.work] + ' step of batch 2'}, {self.size}x{self.size}, {self.dtype}"
+
+
+def usual_plan(work: str, device: str, family: str = "sd15") -> Plan:
+    if device == "cpu":
+        return Plan(work, device, "fp32", size=512, rounds=3, steps=4, family=family)
+    is_xl = work == "sdxl" or (work == IMAGE and family == "sdxl")
+    return Plan(work, device, "fp16", 1024 if is_xl else 512, 5 if work == IMAGE else 30, steps=20, family=family)
+
+
+def usual_contenders(device: str) -> list[str]:
+    left_out = ON_REQUEST if device == "cpu" else (TUNED, *EXPORTERS)
+    return [name for name in CONTENDERS if name not in left_out]
