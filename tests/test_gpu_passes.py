@@ -165,6 +165,10 @@ def gpu_program(**how):
     return serialise.loads(serialise.dumps(graph))
 
 
+def moved_to_meta(x):
+    return torch.empty(x.shape, dtype=x.dtype, device="meta") if torch.is_tensor(x) else x
+
+
 def test_on_fake_cuda_tensors_each_node_yields_what_it_declares_and_the_step_is_one_capture(monkeypatch):
     monkeypatch.setattr(gpu, "_cudnn_first", lambda _: None)
     monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)  # torch 2.1 would look for a driver
@@ -182,7 +186,7 @@ def test_on_fake_cuda_tensors_each_node_yields_what_it_declares_and_the_step_is_
                 values[node] = True
             elif node.target.name in ("first_half", "text_projection", "result") or node.target.__name__ == "getitem":
                 # Indexing and copying set the current device, which takes a real one.
-                on_meta = torch.fx.node.map_aggregate(args, lambda x: x.to("meta") if torch.is_tensor(x) else x)
+                on_meta = torch.fx.node.map_aggregate(args, moved_to_meta)
                 result = node.target(*on_meta)
                 values[node] = torch.empty_strided(result.shape, result.stride(), dtype=result.dtype, device="cuda:0")
             else:

@@ -75,7 +75,11 @@ def test_the_first_call_gives_the_bits_of_later_ones_either_way(engine):
     for inputs in (guided(), unet_inputs(16, 16)):
         compiled = od.compile(unet.forward, backend=engine, options={"wait": True})
         first, later = (by_engine(engine, compiled, *inputs) for _ in range(2))
-        assert compiled.variants[0].engine.program.halved_inputs
+        whole_way, half_way = (
+            [step.op.name for step in way._steps] for way in compiled.variants[0].engine.program.ways.values()
+        )
+        assert "first_half" not in whole_way
+        assert sum("attention" in name for name in half_way) == 2
         assert torch.equal(first, later)
         assert error(first, unet(*inputs)) < 2e-5
 

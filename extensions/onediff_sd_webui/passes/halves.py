@@ -106,7 +106,7 @@ def _halved(node: Any) -> Spec:
 
 
 def _add_half_way(graph: fx.Graph, shared: list[Any], twins: set[Any], assumed: tuple[Any, ...]) -> None:
-    inside, halves = set(shared), {}
+    nodes, inside, halves = list(graph.nodes), set(shared), {}
     readers = {node: [user for user in node.users if user not in inside] for node in shared}
     with graph.inserting_before(shared[0]):
         are_equal = add_call(graph, halves_are_equal, None, *assumed)
@@ -116,13 +116,23 @@ def _add_half_way(graph: fx.Graph, shared: list[Any], twins: set[Any], assumed: 
             halves[source] = add_call(graph, first_half, _halved(source), source)
         return halves.get(source, source)
 
-    for node in shared:
-        with graph.inserting_before(node.next):
-            args: Any = fx.node.map_arg(node.args, half_of)
-            kwargs: Any = fx.node.map_arg(node.kwargs, half_of)
-            args = (args[0], _halved(node).shape) if is_call(node, "reshape") else args
-            halves[node] = add_call(graph, node.target, _halved(node), *args, **kwargs)
-            if readers[node]:
-                chosen = add_call(graph, either, spec(node), are_equal, halves[node], node)
-                for reader in readers[node]:
-                    reader.replace_input_with(node, chosen)
+    def repeat(node: Any) -> None:
+        args: Any = fx.node.map_arg(node.args, half_of)
+        kwargs: Any = fx.node.map_arg(node.kwargs, half_of)
+        args = (args[0], _halved(node).shape) if is_call(node, "reshape") else args
+        halves[node] = add_call(graph, node.target, _halved(node), *args, **kwargs)
+
+    # In long runs, since Inductor fuses neighbours, and a kernel that held both ways would always compute both.
+    pending: list[Any] = []
+    for node in nodes:
+        if node in inside:
+            pending.append(node)
+        elif any(source in pending for source in node.all_input_nodes):
+            with graph.inserting_before(node):
+                for each in pending:
+                    repeat(each)
+                for each in filter(readers.get, pending):
+                    chosen = add_call(graph, either, spec(each), are_equal, halves[each], each)
+                    for reader in readers[each]:
+                        reader.replace_input_with(each, chosen)
+            pending = []
