@@ -6,13 +6,17 @@ PINS ?=
 RUN = "$(VENV)/bin/python" -m
 INSTALL = $(RUN) pip install --quiet $(if $(PINS),--constraint "$(PINS)")
 
-.PHONY: demo bench test lint
+.PHONY: demo bench gpu-check test lint
 
 demo: $(VENV)/.has-demo
 	$(RUN) onediff_sd_webui demo
 
-bench: $(VENV)/.has-demo
-	$(RUN) onediff_sd_webui bench
+bench: $(VENV)/.has-peers
+	$(RUN) onediff_sd_webui bench $(ARGS)
+
+# With the Python that already has a CUDA build of torch, so it makes no venv.
+gpu-check:
+	"$(PYTHON)" tests/gpu_check.py $(ARGS)
 
 test: $(VENV)/.has-test $(VENV)/.has-ldm
 	$(RUN) pytest $(ARGS)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+import gpu_check
 from onediff_sd_webui.cli.benchmark import floor, report
 from onediff_sd_webui.cli.main import main
 from onediff_sd_webui.pipelines.full_size import Part
@@ -86,3 +87,15 @@ def test_a_bad_flag_is_named_before_anything_is_timed(flags, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["bench", *flags])
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it would run the whole check")
+def test_the_gpu_check_cannot_pass_without_a_gpu(tmp_path, monkeypatch):
+    report = tmp_path / "report.json"
+    assert (gpu_check.main(["--report", str(report)]), report.exists()) == (1, False)
+    monkeypatch.setattr(gpu_check, "SECONDS_IN_ALL", 0)
+    assert gpu_check.main(["--report", str(report), "--device", "cpu"]) == 1
+    written = json.loads(report.read_text())
+    assert (written["ok"], written["tests"]["ok"]) == (False, False)
+    assert set(written["tests"]["outcomes"].values()) == {"skipped: no NVIDIA GPU"}
+    assert written["races"][0]["contenders"]["replay"] == {"failure": "the time ran out"}

@@ -1,15 +1,18 @@
 """The engines on a real GPU. Needs only the package's requirements, diffusers and pytest."""
 
 import copy
+import gc
 
 import pytest
 import torch
 
 import onediff_sd_webui as od
 from helpers import by_engine, by_graph, counting, diffusers_unet, error, merge_a_lora, restart, unet_inputs
+from onediff_sd_webui.engines import toolchain
 from onediff_sd_webui.engines.cuda_device import CudaDevice
 from onediff_sd_webui.engines.inductor import client as inductor
 from onediff_sd_webui.engines.oneflow import client as oneflow
+from onediff_sd_webui.pipelines.full_size import Part
 
 pytestmark = pytest.mark.gpu
 TOLERANCE = 1e-2
@@ -102,3 +105,92 @@ def test_a_built_engine_follows_a_lora_on_the_last_card(engine, client):
                 assert error(by_engine(engine, compiled, *inputs).sample, unet(*inputs).sample) < TOLERANCE
                 merge_a_lora(unet)
         assert moved.compiles == compiles
+
+
+def full_size(name):
+    part = Part(name).half().to_empty(device="cuda")
+    for key, weight in part.named_parameters():
+        bound = weight[0].numel() ** -0.5 if weight.dim() > 1 else 0.05
+        centre = weight.dim() == 1 and key.endswith("weight")
+        weight.uniform_(centre - bound, centre + bound)
+    return part
+
+
+def steps_of(part, size, count):
+    return [[tensor.cuda().half() for tensor in part.inputs(size, step)] for step in range(count)]
+
+
+def compiled_twin(part, engine):
+    """It shares the weights, and gives the same result as `part`."""
+    if engine == "native" and (missing := toolchain.why_no_kernels(torch.device("cuda", 0))):
+        pytest.skip(str(missing))
+    return od.compile(part.forward, backend=engine)
+
+
+def run_steps(part, compiled, engine, steps):
+    with counting() as moved, torch.autocast("cuda"):
+        results = [by_engine(engine, compiled, *inputs) for inputs in steps]
+        assert max(error(result, part(*inputs)) for result, inputs in zip(results, steps, strict=True)) < TOLERANCE
+    return moved, results[-1]
+
+
+@pytest.mark.parametrize("engine", ["replay", "native"])
+def test_one_capture_of_sd15_follows_a_prompt_and_a_lora_and_a_moved_model_takes_one_more(engine):
+    part = full_size("sd15")
+    compiled, steps = compiled_twin(part, engine), steps_of(part, 512, 7)
+    moved, before = run_steps(part, compiled, engine, steps)
+    assert moved.captures == 1
+    assert compiled.variants[0].engine.program.halved_inputs
+    assert 0 < compiled.shared.derived.bytes_held < 0.1 * compiled.shared.derived.model_bytes
+
+    for change in (lambda: [inputs[2].mul_(-4) for inputs in steps], part.merge_a_lora):
+        change()
+        moved, after = run_steps(part, compiled, engine, steps)
+        assert (moved.captures, moved.recordings) == (0, 0)
+        assert error(after, before) > 2 * TOLERANCE
+        before = after
+
+    held = [weight.data for weight in part.parameters()]
+    part.cpu().cuda()
+    for tensor in held:
+        tensor.zero_()
+    moved, _ = run_steps(part, compiled, engine, steps)
+    assert (moved.captures, moved.compiles) == (1, 0)
+
+    for inputs in steps:
+        inputs[0][1].neg_()  # cond and uncond now differ from the start
+    assert run_steps(part, compiled, engine, steps)[0].captures == 1
+
+
+def test_a_step_reads_from_the_gpu_once():
+    part = full_size("sd15")
+    compiled, steps = compiled_twin(part, "replay"), steps_of(part, 256, 5)
+    for inputs in steps[:4]:
+        by_graph(compiled, *inputs)
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="synchronizing") as reads:
+            by_graph(compiled, *steps[4])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(reads) == 1
+
+
+@pytest.mark.parametrize("engine", ["replay", "native"])
+def test_the_vae_matches_eager(engine):
+    part = full_size("vae")
+    run_steps(part, compiled_twin(part, engine), engine, steps_of(part, 512, 2))
+
+
+def test_sdxl_at_1024_runs_as_a_graph_in_8_gb():
+    gc.collect()
+    torch.cuda.empty_cache()
+    total = torch.cuda.get_device_properties(0).total_memory
+    if total < 7.5 * 2**30:
+        pytest.skip("the card has less than 8 GB")
+    torch.cuda.set_per_process_memory_fraction(min(1.0, 8e9 / total))
+    try:
+        part = full_size("sdxl")
+        run_steps(part, compiled_twin(part, "replay"), "replay", steps_of(part, 1024, 5))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

@@ -169,9 +169,11 @@ def moved_to_meta(x):
     return torch.empty(x.shape, dtype=x.dtype, device="meta") if torch.is_tensor(x) else x
 
 
+@pytest.mark.skipif(
+    torch.version.cuda is not None and not torch.cuda.is_available(), reason="a CUDA build asks the driver even for fakes"
+)
 def test_on_fake_cuda_tensors_each_node_yields_what_it_declares_and_the_step_is_one_capture(monkeypatch):
     monkeypatch.setattr(gpu, "_cudnn_first", lambda _: None)
-    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)  # torch 2.1 would look for a driver
     graph = gpu_program()
     program, checked = Program(graph), []
     assert program.capture_device == torch.device("cuda", 0)

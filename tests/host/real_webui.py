@@ -17,6 +17,8 @@ import httpx
 import numpy
 from PIL import Image
 
+from onediff_sd_webui.cache.store import Store
+
 HERE = Path(__file__).parent
 REPOSITORY = HERE.parent.parent
 COUNTERS = ("graph_calls", "eager_calls", "recordings", "compiles", "cache_hits")
@@ -176,6 +178,11 @@ class WebUI:
             yield
         finally:
             self.set(**{key: before[key] for key in settings})
+
+    def ops_in_unet_graph(self, size, engine):
+        store = Store(self.data / "cache/onediff")
+        kinds = {(*entry.about.subject[1:3], entry.about.engine): entry.key for entry in store.entries()}
+        return {row[0] for row in json.loads(store.read(kinds["UNet", size, engine]))}
 
     def memory(self):
         return self.client.get("/probe/memory").json()

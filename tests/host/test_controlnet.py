@@ -64,3 +64,9 @@ def test_reference_mode_leaves_the_res_blocks_compiled(mode, webui):
     assert picture.counted["graph_calls"] >= 4 * BLOCKS_WITHOUT_ATTENTION
     assert "hook.py" in picture.comments
     assert picture.latent_error(webui.compare()) > 1e-2
+
+
+@pytest.mark.native
+def test_the_blocks_run_on_the_native_kernels(webui):
+    picture = webui.compiled(script_args=[{"backend": "native"}], **control_units({}))
+    picture.assert_same_as(webui.eager(**control_units({})), "native")

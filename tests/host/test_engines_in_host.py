@@ -1,4 +1,4 @@
-"""Inductor, OneFlow and auto in a real WebUI."""
+"""The engines other than replay, and auto, in a real WebUI."""
 
 import concurrent.futures
 
@@ -9,7 +9,7 @@ from helpers import eventually, is_dead, workers
 
 pytestmark = pytest.mark.host
 SMALL = {"width": 64, "height": 64}
-INDUCTOR, ONEFLOW = (pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("inductor", "oneflow"))
+ENGINES = [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("native", "inductor", "oneflow")]
 
 
 def on(webui, backend, wait=True, **job):
@@ -21,7 +21,7 @@ def builds_end(webui):
 
 
 @pytest.mark.parametrize("family", ["sd1", "sdxl"])
-@pytest.mark.parametrize("engine", [INDUCTOR, ONEFLOW])
+@pytest.mark.parametrize("engine", ENGINES)
 def test_an_engine_follows_loras_without_a_compile(engine, family, webui):
     prompts = ("a fox", f"a fox <lora:{family}-A:0.8>", "a fox")
     jobs = [{"prompt": prompt, "checkpoint": f"{family}.safetensors"} for prompt in prompts]
@@ -83,3 +83,26 @@ def test_blocks_and_the_vaes_encoder_are_built_too(webui):
     picture.assert_same_as(webui.eager(**job, **SMALL), "inductor")
     built = {(row["part"], row["whole"]) for row in picture.status["compiled"] if row["engine"] == "inductor"}
     assert built >= {("UNet", False), ("VAE encoder", True)}
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"mode": "img2img", "probe": "wrapped unet"},
+        {"enable_hr": True, "hr_scale": 1.5, "denoising_strength": 0.6, "width": 136, "height": 200, "batch_size": 2},
+        {"prompt": "[a fox:a tower:0.5] AND a hill", "negative_prompt": "fog, " * 60, "tiling": True},
+    ],
+    ids=["blocks", "sizes", "prompts"],
+)
+def test_the_native_kernels_take_any_job(job, webui):
+    on(webui, "native", **job).assert_same_as(webui.eager(**{**SMALL, **job}), "native")
+
+
+@pytest.mark.native
+def test_the_hosts_own_unet_shares_work_and_a_restart_gives_the_same_pixels(webui):
+    first = on(webui, "native", width=88)
+    assert webui.ops_in_unet_graph("88x64", "native") >= {"either", "text_projection", "native_attention"}
+    webui.restart()
+    again = on(webui, "native", width=88)
+    assert (again.engine, again.counted["compiles"], again.latent_error(first)) == ("native", 0, 0)

@@ -106,3 +106,14 @@ def test_inductor_follows_a_lora_without_a_compile(webui):
     swapped = webui.compiled(prompt="a lighthouse <lora:full-size-A:0.8>", **job)
     swapped.assert_same_as(webui.eager(prompt="a lighthouse <lora:full-size-A:0.8>"), "inductor")
     assert (swapped.counted["compiles"], swapped.latent_error(plain) > 1e-3) == (0, True)
+
+
+@pytest.mark.native
+def test_auto_takes_native_or_replay_and_native_follows_a_lora(webui):
+    assert webui.compiled(script_args=[{"backend": "auto"}]).engine in ("native", "replay")
+    job = {"script_args": [{"backend": "native"}]}
+    plain = webui.compiled(**job)
+    swapped = webui.compiled(prompt="a lighthouse <lora:full-size-A:0.8>", **job)
+    swapped.assert_same_as(webui.eager(prompt="a lighthouse <lora:full-size-A:0.8>"), "native")
+    assert (swapped.counted["recordings"], swapped.latent_error(plain) > 1e-3) == (0, True)
+    assert webui.ops_in_unet_graph("64x64", "native") >= {"either", "text_projection", "native_attention"}
