@@ -23,7 +23,9 @@ def run(arguments, seconds, scratch):
     environment.update(dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(scratch)))  # so that a killed one leaves nothing
     command = [sys.executable, "-m", *arguments]
     try:
-        return subprocess.run(command, cwd=REPOSITORY, env=environment, timeout=seconds, stdout=subprocess.PIPE, text=True)
+        return subprocess.run(
+            command, cwd=REPOSITORY, env=environment, timeout=seconds, stdout=subprocess.PIPE, text=True
+        )
     except subprocess.TimeoutExpired:
         return None
 
@@ -57,7 +59,9 @@ def main(argv=None):
     options, flags = parser.parse_known_args(argv)
     deadline, report = time.monotonic() + SECONDS_IN_ALL, {"ok": False, "races": []}
     if options.device != "cpu":
-        look = "import diffusers, psutil, pytest, torch; torch.cuda.is_available() or exit('torch finds no NVIDIA GPU.')"
+        look = (
+            "import diffusers, psutil, pytest, torch; torch.cuda.is_available() or exit('torch finds no NVIDIA GPU.')"
+        )
         if subprocess.run([sys.executable, "-c", look]).returncode:
             return 1
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:

@@ -170,7 +170,8 @@ def moved_to_meta(x):
 
 
 @pytest.mark.skipif(
-    torch.version.cuda is not None and not torch.cuda.is_available(), reason="a CUDA build asks the driver even for fakes"
+    torch.version.cuda is not None and not torch.cuda.is_available(),
+    reason="a CUDA build asks the driver even for fakes",
 )
 def test_on_fake_cuda_tensors_each_node_yields_what_it_declares_and_the_step_is_one_capture(monkeypatch):
     monkeypatch.setattr(gpu, "_cudnn_first", lambda _: None)
