@@ -48,6 +48,8 @@ def run(arguments: argparse.Namespace, device: str) -> int:
             status = 1
         else:
             print(report.as_text(races[-1]), end="\n\n", file=sys.stderr if arguments.json else sys.stdout, flush=True)
+    if any("failure" in each["contenders"].get(REPLAY, {}) for each in races):  # the other engines are optional
+        status = 1
     if arguments.json:
         print(json.dumps({"torch": torch.__version__, **_headline(races), "works": races}, indent=2))
     if arguments.chart and races:
