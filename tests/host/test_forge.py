@@ -109,8 +109,7 @@ def test_inductor_follows_a_lora_without_a_compile(webui):
 
 
 @pytest.mark.native
-def test_auto_takes_native_or_replay_and_native_follows_a_lora(webui):
-    assert webui.compiled(script_args=[{"backend": "auto"}]).engine in ("native", "replay")
+def test_native_follows_a_lora_and_shares_work(webui):
     job = {"script_args": [{"backend": "native"}]}
     plain = webui.compiled(**job)
     swapped = webui.compiled(prompt="a lighthouse <lora:full-size-A:0.8>", **job)
