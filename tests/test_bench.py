@@ -43,6 +43,26 @@ def test_a_race_measures_a_graph_against_eager_and_notes_who_failed(tmp_path, ca
     assert "a rebuild" in report.as_text(race)
 
 
+def test_the_modes_race_against_an_exact_engine_and_one_that_stays_off_has_no_figure(capsys):
+    flags = [
+        "--work",
+        "image",
+        "--steps",
+        "12",
+        "--against",
+        "replay",
+        "--contenders",
+        "step-cache-light",
+        "int8",
+        "--no-restart",
+    ]
+    assert main([*TINY, *flags, "--no-swap", "--json"]) == 0
+    printed = capsys.readouterr()
+    contenders = json.loads(printed.out)["works"][0]["contenders"]
+    assert list(contenders) == ["replay", "step-cache-light", "int8"] and "Against replay" in printed.err
+    assert contenders["step-cache-light"]["error"] > 1e-4 and "int8 is off" in contenders["int8"]["failure"]
+
+
 @pytest.mark.parametrize(("name", "millions", "gflop"), [("sd15", 860, 1607), ("sdxl", 2567, 3178), ("vae", 49, 2514)])
 def test_the_models_are_the_real_ones(name, millions, gflop):
     part = Part(name)

@@ -55,6 +55,8 @@ def test_script_args(webui):
         ({"script_name": "OneDiff", "script_args": [{"backend": "tensorrt"}]}, "unknown backend 'tensorrt'"),
         ({"script_name": "OneDiff", "script_args": [True]}, "script_args"),
         (always_on(enabled="yes"), "enabled"),
+        (always_on(step_cache="fast"), "step_cache must be one of off, light"),
+        ({"script_name": "OneDiff", "script_args": [{"int8": 1}]}, "int8 must be"),
         (always_on(speed=11), "'speed'"),
         ({**ORIGINAL, "script_args": [False, None, ["x"]]}, "script_args[2]"),
     ],
@@ -102,7 +104,7 @@ def test_clients_of_the_original_extension(mode, webui):
         assert picture.comments == ""
     quantised = webui.generate(mode, **ORIGINAL, script_args=[{"0": True}])
     quantised.assert_same_as(eager)
-    assert "no quantization" in quantised.comments
+    assert "int8 is off because the model has no linear layer that is large enough" in quantised.comments
     assert webui.generate(mode, **ORIGINAL, script_args=[False, None, "", True]).counted["recordings"] >= 2
 
 

@@ -23,6 +23,12 @@ def test_the_blocks_of_both_models_are_compiled(webui):
     assert (after.calls, after.latent_error(plain)) == ((3, 0), 0)
 
 
+def test_the_step_cache_turns_itself_off_and_says_so(webui):
+    picture = webui.compiled(script_args=[{"step_cache": "strong"}], **control_units({}))
+    picture.assert_same_as(webui.eager(**control_units({})))
+    assert "the step cache is off because" in picture.comments and "OneDiff step cache" not in picture.infotext
+
+
 def test_several_units_with_start_and_end_steps(webui):
     units = control_units({"guidance_end": 0.3}, {"guidance_start": 0.2, "weight": 0.6, "image": seeded_image(2)})
     picture = webui.compare(steps=4, **units)

@@ -58,6 +58,18 @@ def test_controlnet(webui):
     assert picture.latent_error(webui.compiled()) > 1e-2
 
 
+def test_the_step_cache_and_its_notice_under_controlnet(webui):
+    cached = {"script_args": [{"step_cache": "balanced"}], "steps": 5, "sampler_name": "DPM++ 2M"}
+    first, again = webui.compiled(**cached), webui.compiled(**cached)
+    assert (first.calls, first.latent_error(again)) == ((6, 0), 0) and "OneDiff step cache: balanced" in first.infotext
+    assert 1e-4 < first.latent_error(webui.compiled(**{**cached, "script_args": []})) < 0.5
+    names = webui.client.get("/controlnet/model_list").json()["model_list"]
+    units = control_units({"module": "None", "model": next(n for n in names if "control" in n)})
+    controlled = webui.compiled(script_args=cached["script_args"], **units)
+    controlled.assert_same_as(webui.eager(**units))
+    assert "as ControlNet does" in controlled.comments and "OneDiff step cache" not in controlled.infotext
+
+
 def test_a_patch_between_blocks_leaves_them_compiled(webui):
     freeu = script("FreeU Integrated (SD 1.x, SD 2.x, SDXL)", True, 1.4, 1.4, 0.5, 0.5)
     picture = webui.compare(engine=PARTLY, **freeu, **LARGER)

@@ -212,3 +212,25 @@ def test_the_doctors_button(open_tab):
     expect(tab["report"]).to_contain_text("Checking.")
     expect(tab["report"].locator("tr", has_text="replay")).to_contain_text("gave eager's result", timeout=600_000)
     tab.screenshot("doctor")
+
+
+def test_the_approximate_modes_are_marked_off_at_first_and_pasted(open_tab):
+    tab = open_tab()
+    tab.tick()
+    for control in ("step_cache", "int8"):
+        expect(tab[control]).to_contain_text("(approximate)")
+    expect(tab["step_cache"].get_by_label("off")).to_be_checked()
+    expect(tab["int8"].locator("input")).not_to_be_checked()
+    tab["step_cache"].get_by_label("light").check()
+    infotext = tab.generate("a quick fox")
+    assert "OneDiff step cache: light" in infotext
+
+    fresh = open_tab()
+    for text, level, int8 in (
+        (infotext.replace("light", "strong, OneDiff int8: True"), "strong", True),
+        ("a\nSteps: 2, Seed: 1, OneDiff: replay", "off", False),
+    ):
+        fresh.prompt.fill(text)
+        fresh.page.locator("#tab_txt2img #paste").click()
+        expect(fresh["step_cache"].get_by_label(level)).to_be_checked()
+        expect(fresh["int8"].locator("input")).to_be_checked(checked=int8)

@@ -58,10 +58,16 @@ class Store:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.reserves: list[Store] = []  # only read, and only for what this folder lacks
 
     def read(self, key: str) -> str | None:
-        found = self._read(key)
+        found = self._find(key)
         return None if found is None else found[1]
+
+    def copy_to(self, other: Store, key: str) -> None:
+        """If there is such an entry. Raises as `read` and `write` do."""
+        if found := self._find(key):
+            other.write(key, found[1], found[0])
 
     def touch(self, key: str) -> None:
         with contextlib.suppress(OSError, ValueError):
@@ -154,6 +160,9 @@ class Store:
                     stack.enter_context(filelock.FileLock(path, timeout=seconds))
                     stack.callback(_unlink_quietly, path)  # whoever still waits will find the entry
             yield
+
+    def _find(self, key: str) -> tuple[About, str] | None:
+        return next(filter(None, (store._read(key) for store in (self, *self.reserves))), None)
 
     def _read(self, key: str) -> tuple[About, str] | None:
         try:

@@ -11,18 +11,17 @@ from pathlib import Path
 
 import numpy
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image
 from torch import nn
 
 from ..pipelines import sample_models
 from ..runtime.library import compile, restore
 from ..runtime.reporting import stats
+from .sheet import contact_sheet
 from .table import format_table
 
 PICTURES = 8
 STEPS = 20
-_ZOOM = 3
-_LABEL_WIDTH = 170
 
 
 @dataclass
@@ -63,7 +62,7 @@ def run(output: Path, pictures: int = PICTURES, steps: int = STEPS) -> int:
     header = ("", "seconds", "speed", "largest difference", "graph calls", "compiles", "cache hits")
     print(f"\n{format_table([header, *(_row(*pair) for pair in pairs)])}\n")
     picture = output / "side-by-side.png"
-    _sheet([each for each, _ in pairs]).save(picture)
+    contact_sheet([(each.label, list(map(Image.fromarray, each.pixels))) for each, _ in pairs]).save(picture)
     print(f"The pictures are in {picture}")
     return 0
 
@@ -99,14 +98,3 @@ def _row(each: _Run, reference: _Run) -> list[str]:
     difference = numpy.abs(each.pixels.astype(int) - reference.pixels).max()
     figures = [f"{each.seconds:.1f}", f"{reference.seconds / each.seconds:.2f}x", f"{difference}/255"]
     return [each.label, *figures, *map(str, (each.graph_calls, each.compiles, each.cache_hits))]
-
-
-def _sheet(runs: list[_Run]) -> Image.Image:
-    cell = runs[0].pixels.shape[1] * _ZOOM + 4
-    sheet = Image.new("RGB", (_LABEL_WIDTH + cell * len(runs[0].pixels), cell * len(runs) + 4), "white")
-    for row, each in enumerate(runs):
-        ImageDraw.Draw(sheet).text((8, row * cell + cell // 2 - 4), each.label, fill="black")
-        for column, pixels in enumerate(each.pixels):
-            zoomed = Image.fromarray(pixels.repeat(_ZOOM, 0).repeat(_ZOOM, 1))
-            sheet.paste(zoomed, (_LABEL_WIDTH + column * cell, row * cell + 4))
-    return sheet

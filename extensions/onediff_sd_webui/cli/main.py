@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import io
-import re
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +13,10 @@ from pathlib import Path
 from ..cache.folder import cache_folder, typed_path
 from ..engines.diagnosis import EngineFailure
 from ..engines.oneflow import environment
-from . import doctor
+from ..pipelines import TRAINED_MODEL
+from ..runtime.approximations import OFF, STEP_CACHE_LEVELS
+from . import arguments as kinds
+from . import doctor, drawing
 from .benchmark import command as benchmark
 from .folders import chosen_cache
 
@@ -29,9 +33,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except argparse.ArgumentTypeError as error:
         parser.error(str(error))
     except ModuleNotFoundError as error:
+        extra = "generate" if arguments.run is _draw else "demo"
         print(
             f"onediff-webui {arguments.command} needs the package {error.name}. "
-            "Run pip install \".[demo]\" in the extension's folder, in a venv other than the WebUI's.",
+            f"Run pip install \".[{extra}]\" in the extension's folder, in a venv other than the WebUI's.",
             file=sys.stderr,
         )
         return 1
@@ -46,8 +51,23 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--output", type=Path, default=Path("demo-output"), help="folder for the picture")
     demo.set_defaults(run=_demo)
 
+    generate = commands.add_parser("generate", help="make one image from a checkpoint, without a WebUI")
+    drawing.add_flags(generate)
+    generate.add_argument("--seed", type=kinds.seed, default=0)
+    generate.add_argument("--step-cache", choices=STEP_CACHE_LEVELS, default=OFF, help="approximate")
+    generate.add_argument("--int8", action="store_true", help="approximate")
+    generate.add_argument("--output", type=kinds.picture_file, default="image.png", metavar="FILE")
+    generate.set_defaults(run=_draw)
+
+    quality = commands.add_parser("quality", help="measure what the step cache and int8 do to a model's pictures")
+    drawing.add_flags(quality, usual_model=TRAINED_MODEL)
+    quality.add_argument("--seeds", type=kinds.multiple_of(1), default=64, help="how many")
+    quality.add_argument("--sheet", type=kinds.picture_file, metavar="FILE", help="write a contact sheet")
+    quality.add_argument("--json", action="store_true", help="print the figures as JSON")
+    quality.set_defaults(run=_draw)
+
     bench = commands.add_parser("bench", help="race the engines against eager and other compilers")
-    bench.add_argument("--device", type=_device, default="cpu", help="cpu (fp32, the default) or cuda (fp16)")
+    bench.add_argument("--device", type=kinds.device, default="cpu", help="cpu (fp32, the default) or cuda (fp16)")
     bench.add_argument("--builds", action="store_true", help="time Inductor's builds against torch.compile instead")
     bench.add_argument("--json", action="store_true", help="print the figures as JSON")
     benchmark.add_flags(bench)
@@ -59,7 +79,7 @@ def _parser() -> argparse.ArgumentParser:
     cache.set_defaults(run=_cache)
 
     examine = commands.add_parser("doctor", help="check this install, and try each engine")
-    examine.add_argument("--device", type=_device, help="cpu, cuda or cuda:N; by default the first GPU, if any")
+    examine.add_argument("--device", type=kinds.device, help="cpu, cuda or cuda:N; by default the first GPU, if any")
     examine.add_argument("--folder", help=_FOLDER_HELP)
     examine.add_argument("--json", action="store_true", help="print the report as JSON")
     examine.set_defaults(run=_doctor)
@@ -80,6 +100,19 @@ def _demo(arguments: argparse.Namespace) -> int:
     except OSError as error:
         raise argparse.ArgumentTypeError(f"cannot make the folder {arguments.output}: {error.strerror}") from None
     return demo.run(arguments.output)
+
+
+def _draw(arguments: argparse.Namespace) -> int:
+    for library in ("DIFFUSERS", "TRANSFORMERS"):
+        os.environ.setdefault(f"{library}_VERBOSITY", "error")
+    from ..pipelines.loading import CannotLoad
+
+    command = importlib.import_module(f".{arguments.command}", __package__)
+    try:
+        return int(command.run(arguments))
+    except CannotLoad as error:
+        print(f"onediff-webui {arguments.command}: {error}", file=sys.stderr)
+        return 1
 
 
 def _bench(arguments: argparse.Namespace) -> int:
@@ -125,9 +158,3 @@ def _install(arguments: argparse.Namespace) -> int:
     else:
         print(f"Done. Set {environment.PYTHON_VARIABLE} to {python}, and choose the engine oneflow.")
     return 0
-
-
-def _device(text: str) -> str:
-    if not re.fullmatch("cpu|cuda(:(0|[1-9][0-9]?))?", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not cpu, cuda or cuda:N")
-    return text

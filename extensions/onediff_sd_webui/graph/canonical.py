@@ -120,6 +120,10 @@ def _pure(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any
         x, others = args[0], (args[1:], kwargs)
         if name in _CASTS:
             return _call("cast", x, result.dtype, result.device)
+        if function is torch.ops.aten.index.Tensor:  # how torch 2.1 shows some indexing
+            return _call("Tensor.__getitem__", x, tuple(slice(None) if each is None else each for each in args[1]))
+        if name in ("min", "max") and len(args) == 2 and isinstance(args[1], Tensor):
+            return _call(f"torch.{name}imum", *args)
         if name in ("view_as", "reshape_as"):
             return _call("reshape", x, tuple(result.shape))
         if name == "expand_as":

@@ -62,7 +62,8 @@ _TORCH_OPS = {
     Kind.UNARY: """exp log log1p rsqrt reciprocal softplus softmax log_softmax sum mean var std amax amin cumsum
         normalize interpolate pad avg_pool1d avg_pool2d avg_pool3d max_pool2d adaptive_avg_pool2d""",
     Kind.LAYOUT: """chunk split unbind narrow select expand broadcast_to repeat tile repeat_interleave flip roll tril
-        triu pixel_shuffle pixel_unshuffle zeros_like ones_like full_like new_zeros new_ones new_full""",
+        triu pixel_shuffle pixel_unshuffle zeros_like ones_like full_like new_zeros new_ones new_full argmax
+        tensor_split""",
     Kind.INDEX: "__getitem__ index_select gather embedding",
     Kind.FACTORY: "tensor scalar_tensor arange linspace zeros ones full eye",
 }

@@ -104,13 +104,20 @@ class Recorder:
                 # If the model catches this, the path that it takes next is a branch that no guard can see.
                 self.refuse(f"{name_of(function)} raised {type(error).__name__}")
                 raise
-            try:
-                self._note(function, args, kwargs, result)
-            except Ineligible as reason:
-                self.refuse(str(reason))
-            except Exception as error:
-                self.refuse(f"{name_of(function)} could not be recorded ({type(error).__name__}: {error})")
-            return result
+        finally:
+            self._busy = False
+        self.note(function, args, kwargs, result)
+        return result
+
+    def note(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        """Note that `result` is what this call gives."""
+        self._busy = True
+        try:
+            self._note(function, args, kwargs, result)
+        except Ineligible as reason:
+            self.refuse(str(reason))
+        except Exception as error:
+            self.refuse(f"{name_of(function)} could not be recorded ({type(error).__name__}: {error})")
         finally:
             self._busy = False
 

@@ -1,4 +1,4 @@
-"""Exact rewrites of a recorded graph, one a file. Each depends only on the graph, so its result can be cached."""
+"""Rewrites of a recorded graph, one a file, all exact but int8. Each depends only on the graph, so it can be cached."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from .channels_last import use_channels_last
 from .geglu import fuse_geglu
 from .half_norms import narrow_norms
 from .halves import share_halves
+from .int8 import use_int8
 from .native_cpu import use_cpp_kernels
 from .native_gpu import use_triton_kernels
 from .no_ops import drop_no_ops
@@ -34,7 +35,7 @@ def simplify(graph: fx.Graph) -> None:
     _apply(graph, drop_no_ops, merge_repeats)
 
 
-def rewrite(graph: fx.Graph, *, native: bool = False, is_block: bool = False) -> None:
+def rewrite(graph: fx.Graph, *, native: bool = False, is_block: bool = False, int8: bool = False) -> None:
     """A block gets no pass that compares values on a GPU, since a step would then read from it once for each block."""
     simplify(graph)
     on_gpu = main_device(graph).type == "cuda"
@@ -42,6 +43,8 @@ def rewrite(graph: fx.Graph, *, native: bool = False, is_block: bool = False) ->
         _apply(graph, narrow_norms)
     if not is_block:
         _apply(graph, hoist_text, share_halves)
+    if int8:
+        _apply(graph, use_int8)
     if on_gpu:
         if not is_block:
             _apply(graph, merge_projections)

@@ -8,7 +8,8 @@ import diffusers
 import torch
 from torch import Tensor, nn
 
-TRAINED_MODEL = "google/ddpm-cifar10-32"
+from . import TRAINED_MODEL as TRAINED_MODEL
+
 SD15_TEXT_SHAPE = (77, 768)
 
 diffusers.utils.logging.set_verbosity_error()

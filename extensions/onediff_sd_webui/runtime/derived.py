@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..engines.kernels.int8 import int8_weight
 from ..engines.kernels.scratch import release_scratch
 from ..graph.ops import Op
 from .equality import Pairs, are_equal
@@ -35,21 +36,22 @@ class Wanted(NamedTuple):
 class _Entry:
     def __init__(self, wanted: Wanted, value: Tensor, version: Hashable) -> None:
         self.value = value
+        self.is_int8 = wanted.op is int8_weight
         self.inputs = [each.clone() for each in wanted.inputs]
         self.sources = [weakref.ref(weight) for weight in wanted.weights]
-        self.states = [_state(weight) for weight in wanted.weights]
-        self.sample = _sample(wanted.weights)
+        self.states = [state_of(weight) for weight in wanted.weights]
+        self.sample = sample_of(wanted.weights)
         self.sampled_at = version
 
     @property
     def is_current(self) -> bool:
-        return [_state(source()) for source in self.sources] == self.states
+        return [state_of(source()) for source in self.sources] == self.states
 
     def doubts(self, wanted: Wanted, version: Hashable) -> Pairs:
         """A write through `.data`, or to an inference tensor, shows in nothing but the values."""
         vouched_for = version is not None and version == self.sampled_at
         inputs = list(zip(wanted.inputs, self.inputs, strict=True))
-        return inputs if vouched_for else [*inputs, (_sample(wanted.weights), self.sample)]
+        return inputs if vouched_for else [*inputs, (sample_of(wanted.weights), self.sample)]
 
 
 class DerivedWeights:
@@ -62,6 +64,10 @@ class DerivedWeights:
     @property
     def bytes_held(self) -> int:
         return sum(entry.value.nbytes for entry in list(self._entries.values()))
+
+    @property
+    def int8_bytes(self) -> int:
+        return sum(entry.value.nbytes for entry in list(self._entries.values()) if entry.is_int8)
 
     def fit_to(self, weights: Sequence[Tensor]) -> None:
         self.model_bytes = sum(weight.nbytes for weight in weights)
@@ -99,16 +105,20 @@ class DerivedWeights:
         stale = self._entries.pop(key, None)
         if self._make_room(wanted):
             value = wanted.op(*wanted.inputs, *wanted.weights)
-            if stale is not None and _layout(stale.value) == _layout(value):
+            if stale is not None and isinstance(value, Tensor) and _layout(stale.value) == _layout(value):
                 with torch.inference_mode():  # which may write to a tensor from either mode
                     stale.value.copy_(value)  # a CUDA graph holds its address
                 value = stale.value
             self._entries[key] = _Entry(wanted, value, version)
 
     def _make_room(self, wanted: Wanted) -> bool:
+        if wanted.op is int8_weight:  # the user asked for these, so they lie outside the budget
+            return True
         on_cpu, model = wanted.weights[0].is_cpu, self.model_bytes
         held = {
-            key: each.value.nbytes for key, each in self._entries.items() if bool(each.inputs) == bool(wanted.inputs)
+            key: each.value.nbytes
+            for key, each in self._entries.items()
+            if bool(each.inputs) == bool(wanted.inputs) and not each.is_int8
         }
         if not wanted.inputs:
             budget = max(SMALLEST_BUDGET, SHARE_ON_A_CPU * model) if on_cpu else SHARE_ON_A_GPU * model
@@ -133,13 +143,17 @@ def _layout(value: Tensor) -> tuple[Any, ...]:
     return value.shape, value.stride(), value.dtype, value.device
 
 
-def _state(source: Tensor | None) -> tuple[Any, ...] | None:
+def state_of(source: Tensor | None) -> tuple[Any, ...] | None:
     if source is None:
         return None
-    return source.data_ptr(), source.stride(), source.dtype, None if source.is_inference() else source._version
+    return source.data_ptr(), source.stride(), source.dtype, version_of(source)
 
 
-def _sample(sources: Sequence[Tensor]) -> Tensor:
+def version_of(source: Tensor) -> int | None:
+    return None if source.is_inference() else source._version
+
+
+def sample_of(sources: Sequence[Tensor]) -> Tensor:
     samples = [source.take(_sample_positions(source.shape, source.device)) for source in sources]
     return torch.cat(samples) if len(samples) > 1 else samples[0]
 

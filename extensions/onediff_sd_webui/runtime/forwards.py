@@ -12,6 +12,8 @@ from torch import nn
 class StandIn:
     """Passes calls through to `function`, or else to whatever `forward` the module's class has at that moment."""
 
+    __slots__ = ("__weakref__", "function", "module")  # or `functools.wraps` would copy its state to a wrapper
+
     def __init__(self, module: nn.Module | None, function: Callable[..., Any] | None) -> None:
         self.module = module
         self.function = function

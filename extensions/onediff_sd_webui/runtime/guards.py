@@ -72,7 +72,8 @@ class Guards:
             if module is not self._module:
                 for table in HOOK_TABLES:
                     for hook in vars(module)[table].values():
-                        raise Patched(f"it has a hook ({describe_callable(self._host, hook)})", path)
+                        if not self._host.hook_stays_within_the_call(hook):
+                            raise Patched(f"it has a hook ({describe_callable(self._host, hook)})", path)
             # Extensions replace the `_forward` behind ldm's checkpointing as often as `forward` itself.
             for name in ("forward", "_forward"):
                 self._refuse_replaced(module, name, path)

@@ -74,6 +74,10 @@ class Host:
         """Whether this replacement of the module's forward is known to do nothing at present."""
         return False
 
+    def hook_stays_within_the_call(self, hook: Any) -> bool:
+        """Whether all that this hook does shows in the region's result, so that a graph can stand for it."""
+        return False
+
     def is_attention(self, code: CodeType) -> bool:
         return False
 

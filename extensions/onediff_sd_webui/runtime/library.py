@@ -9,9 +9,10 @@ from torch import nn
 
 from ..cache.folder import cache_folder
 from ..engines.names import AUTO, backend_named
+from .approximations import Modes
 from .forwards import is_own_forward
-from .host import Host
-from .model import ATTRIBUTE, CompiledModel
+from .library_host import LibraryHost
+from .model import CompiledModel
 from .options import Options, parse_options
 from .programs import programs_in
 from .region import Region
@@ -21,19 +22,43 @@ from .sources import end_oneflow_workers
 Target = TypeVar("Target", bound=Callable[..., Any])
 
 
-class _Library(Host):
-    ignored_attributes = frozenset({ATTRIBUTE})
+class _Forward(Region):
+    """A module's bound `forward`. Where the whole cannot be a graph, its blocks are compiled for the call's length."""
+
+    __slots__ = ("blocks",)
+
+    def __init__(self, name: str, module: nn.Module, function: Callable[..., Any], shared: Shared) -> None:
+        super().__init__(name, module, function, shared)
+        self.blocks: CompiledModel | None = None
+
+    def _fall_back(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        assert self.module is not None
+        with self._lock:
+            if CompiledModel.of(self.module) is not None:
+                return self.__wrapped__(*args, **kwargs)
+            self.blocks = self.blocks or CompiledModel(self.module, self.shared, whole=False)
+            with self.blocks.lent():
+                return self.__wrapped__(*args, **kwargs)
 
 
-def compile(target: Target, *, backend: str = "auto", options: Options | Mapping[str, Any] | None = None) -> Target:
+def shared_for(backend: str, options: Options, *, every_step: bool = True) -> Shared:
+    """A model that runs once for an image would not repay the memory of a capture or the time of a comparison."""
+    programs = programs_in(cache_folder(options.cache_dir))
+    shared = Shared(LibraryHost(), programs, captures=every_step, times=every_step and backend == AUTO)
+    shared.backend, shared.wait, programs.limit_mb = backend, options.wait, options.cache_limit_mb
+    shared.modes = Modes(options.step_cache, options.int8)
+    return shared
+
+
+def compile(
+    target: Target, *, backend: str = "auto", options: Options | Mapping[str, Any] | str | None = None
+) -> Target:
     """Answer calls from a graph wherever that gives eager's result.
 
     A module is changed in place and returned. For a function or a bound method, a new callable is returned.
     Compiling something again starts afresh, with the new options.
     """
-    backend, chosen = backend_named(backend), parse_options(options)
-    shared = Shared(_Library(), programs_in(cache_folder(chosen.cache_dir)), times=backend == AUTO)
-    shared.backend, shared.wait, shared.programs.limit_mb = backend, chosen.wait, chosen.cache_limit_mb
+    shared = shared_for(backend_named(backend), parse_options(options))
     if not callable(target) or isinstance(target, type):
         raise TypeError(f"compile takes a torch.nn.Module, a method or a function, not {target!r}")
     if isinstance(target, nn.Module):
@@ -42,10 +67,11 @@ def compile(target: Target, *, backend: str = "auto", options: Options | Mapping
     function = target.__wrapped__ if isinstance(target, Region) else target
     owner = getattr(function, "__self__", None)
     name = getattr(function, "__qualname__", type(function).__name__)
-    if not isinstance(owner, nn.Module):
-        return cast(Target, Region(name, None, function, shared))
-    shared.derived.fit_to(list(owner.parameters()))
-    return cast(Target, Region(name, owner if is_own_forward(owner, function) else None, function, shared))
+    if isinstance(owner, nn.Module):
+        shared.derived.fit_to(list(owner.parameters()))
+        if is_own_forward(owner, function):
+            return cast(Target, _Forward(name, owner, function, shared))
+    return cast(Target, Region(name, None, function, shared))
 
 
 def restore(target: Target) -> Target:
@@ -54,7 +80,9 @@ def restore(target: Target) -> Target:
         target.active = False
         end_oneflow_workers([key for variant in target.variants for key in variant.keys])
         target.forget()
-        target.shared.derived.release()
+        target.shared.free_memory()
+        if isinstance(target, _Forward):
+            target.blocks = None
         return cast(Target, target.__wrapped__)
     model = CompiledModel.of(target) if isinstance(target, nn.Module) else None
     if model is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -64,11 +65,22 @@ class CompiledModel:
         for region in self._regions.values():
             _detach(region)
 
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[None]:
+        """Attached for a while, and afterwards nothing of it is on the module."""
+        vars(self.module)[ATTRIBUTE] = self
+        try:
+            self.attach()
+            yield
+        finally:
+            self.detach()
+            vars(self.module).pop(ATTRIBUTE, None)
+
     def release(self) -> None:
         """Detach, and free the recordings too, even of regions that other code still holds."""
         self.detach()
         self.forget()
-        self.shared.derived.release()
+        self.shared.free_memory()
         if CompiledModel.of(self.module) is self:
             del vars(self.module)[ATTRIBUTE]
 

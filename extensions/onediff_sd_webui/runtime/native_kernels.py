@@ -30,13 +30,13 @@ _lock = threading.Lock()
 
 
 def were_built(programs: Programs, device: torch.device) -> bool:
-    return client.why_unsuited(device) is None and _stored(programs, _key(device)) is not None
+    return client.why_unsuited(device) is None and _stored(programs, key_for(device)) is not None
 
 
 def obtain(programs: Programs, device: torch.device) -> Kernels:
     if obstacle := client.why_unsuited(device):
         return Kernels(obstacle)
-    key = _key(device)
+    key = key_for(device)
     with _lock, programs.store.locked(key, client.PATIENCE):
         stored = _stored(programs, key)
         kernels = _known[key] = _known.get(key) or _load(stored) or _build(device)
@@ -46,7 +46,7 @@ def obtain(programs: Programs, device: torch.device) -> Kernels:
     return kernels
 
 
-def _key(device: torch.device) -> str:
+def key_for(device: torch.device) -> str:
     return make_key(NATIVE, client.identity(device))
 
 

@@ -17,9 +17,11 @@ from typing import Any
 from ..graph.record import LISTENER_CODE, Recorder
 from .guards import Guards
 from .host import Host, Trust, package_of
+from .low_rank import Collector, is_lora_forward
 
 # What these call (a lazily imported module, a log handler) is no part of the model.
 _ASIDES = ("importlib._bootstrap", "_frozen_importlib", "logging", "warnings", "_py_warnings")
+_COLLECTIVES = ("all_to_all", "barrier", "broadcast", "gather", "recv", "reduce", "scatter", "send")
 
 
 class _Action(enum.Enum):
@@ -27,10 +29,13 @@ class _Action(enum.Enum):
     LOOK_AWAY = enum.auto()
     PAUSE = enum.auto()
     ATTENTION = enum.auto()
+    LORA = enum.auto()
 
 
 class Observer:
-    def __init__(self, host: Host, guards: Guards, recorder: Recorder) -> None:
+    def __init__(self, host: Host, guards: Guards, recorder: Recorder, loras: Collector) -> None:
+        self._loras = loras
+        self._plain_call: tuple[Any, tuple[Any, ...]] | None = None
         self._host = host
         self._guards = guards
         self._recorder = recorder
@@ -62,6 +67,9 @@ class Observer:
             if event == "return" and frame is self._unseen_until:
                 self._unseen_until = None
                 self._recorder.paused = False
+                call, self._plain_call = self._plain_call, None
+                if call is not None:
+                    self._recorder.note(*call, {}, arg)
         elif event == "call":
             known = self._actions.get(id(frame.f_code))
             if known is None or known[1] is not _Action.NOTHING:
@@ -86,6 +94,9 @@ class Observer:
                 if action is _Action.ATTENTION and self._attention_frame is None:
                     self._attention_frame = frame
                     self._recorder.attention = self._host.attention_span(frame)
+                elif action is _Action.LORA:
+                    self._plain_call = self._loras.plain_call(frame)
+                    action = _Action.PAUSE if self._plain_call else action
             except Exception as error:  # it would surface inside the model's own code
                 self._recorder.refuse(f"its code could not be inspected ({type(error).__name__}: {error})")
             self._recorder.paused = action is _Action.PAUSE
@@ -96,9 +107,13 @@ class Observer:
         name = str(namespace.get("__name__"))
         if name.startswith(_ASIDES) and package_of(name) in sys.stdlib_module_names:
             return _Action.PAUSE
+        if name.startswith("torch.distributed") and any(word in code.co_name for word in _COLLECTIVES):
+            self._recorder.refuse(f"it communicates with other processes ({code.co_name})")
         trust = self._guards.trust(code, namespace)
         if trust is Trust.FOREIGN:
             self._recorder.refuse(f"other code runs in it ({self._host.describe(code, namespace)})")
         elif trust is not Trust.LIBRARY:
             self._guards.watch_globals(code, namespace, trust)
+        if is_lora_forward(code, namespace):
+            return _Action.LORA
         return _Action.ATTENTION if self._host.is_attention(code) else _Action.NOTHING

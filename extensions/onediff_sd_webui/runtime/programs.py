@@ -31,25 +31,27 @@ Result = TypeVar("Result")
 class Recorded:
     """A recording as text, from which each engine's form is made."""
 
-    def __init__(self, text: str, device: torch.device, is_block: bool, engine: str = REPLAY) -> None:
-        self._text, self.device, self.is_block, self.engine = text, device, is_block, engine
+    def __init__(self, text: str, device: torch.device, is_block: bool, int8: bool, engine: str = REPLAY) -> None:
+        self._text, self.device, self.is_block, self.int8, self.engine = text, device, is_block, int8, engine
         self._rewritten: str | None = None
-        kind = f"{engine} block" if is_block else engine
+        kind = engine + " block" * is_block + " int8" * int8
         self.key = make_key(hashlib.sha256(text.encode()).hexdigest(), kind, passes.identity())
 
     @classmethod
-    def of(cls, graph: fx.Graph, is_block: bool) -> Recorded:
-        return cls(serialise.dumps(graph), main_device(graph), is_block)
+    def of(cls, graph: fx.Graph, is_block: bool, int8: bool = False) -> Recorded:
+        return cls(serialise.dumps(graph), main_device(graph), is_block, int8)
 
     @property
     def is_fp32(self) -> bool:
         return not any(str(dtype) in self._text for dtype in (torch.float16, torch.bfloat16))
 
     def for_native(self) -> Recorded:
-        return Recorded(self._text, self.device, self.is_block, NATIVE)
+        return Recorded(self._text, self.device, self.is_block, self.int8, NATIVE)
 
     def rewritten(self) -> str:
-        rewrite = functools.partial(passes.rewrite, native=self.engine == NATIVE, is_block=self.is_block)
+        rewrite = functools.partial(
+            passes.rewrite, native=self.engine == NATIVE, is_block=self.is_block, int8=self.int8
+        )
         self._rewritten = self._rewritten or self._after(rewrite)
         return self._rewritten
 

@@ -18,28 +18,29 @@ from torch.nn.modules import module as module_globals
 from ..cache.about import Subject
 from ..engines.cuda_graphs import release_captures
 from ..engines.diagnosis import EngineFailure
-from ..engines.engine import Engine
 from ..graph.modes import another_tracer_is_active, autocast_state, no_garbage_collection
 from ..graph.nodes import Ineligible
 from ..graph.record import Recorder
+from .approximations import EXACT
+from .assembly import Assembly, Example
 from .forwards import StandIn, is_own_forward
 from .guards import Guards
+from .low_rank import Collector, Updates, has_room_for_copies
 from .observer import Observer
-from .programs import Recorded
 from .reporting import count
-from .selection import Selection, Trial
 from .shared import Shared
 from .sources import note_lost_worker
 from .structure import Outline, flatten
 from .timing import Timing, timed
-from .variant import Variant
-from .verify import can_verify, tolerance_for, verify
+from .variant import Binding, Variant
+from .verify import can_verify
 
 MAX_VARIANTS = 64
-MAX_SCALAR_VARIANTS = 8  # for calls that differ only in plain arguments
+MAX_SCALAR_VARIANTS = 8  # for calls that differ only in plain arguments, and that never came again
 MAX_FRUITLESS_RECORDINGS = 8  # in a row, before a region rests
 REST_AFTER_FAILURE = 8  # calls
 _CHANGING_STATE = "its attributes keep changing from call to call"
+_WRITES_STATE = "its forward changes attributes or globals"
 
 _thread = threading.local()
 
@@ -62,6 +63,21 @@ class _Unsettled(Ineligible):
 
 
 class Region(StandIn):
+    __slots__ = (
+        "_doubted",
+        "_fruitless",
+        "_guards",
+        "_is_block",
+        "_keys_before_change",
+        "_lock",
+        "_repeated",
+        "_rest",
+        "_variants",
+        "active",
+        "name",
+        "shared",
+    )
+
     def __init__(
         self,
         name: str,
@@ -77,6 +93,7 @@ class Region(StandIn):
         self.shared = shared
         self._is_block = is_block
         self._doubted: set[_Signature] = set()
+        self._repeated: set[_Signature] = set()
         self._guards: Guards | None = None
         self._variants: collections.OrderedDict[_Signature, Variant | Ineligible] = collections.OrderedDict()
         self._keys_before_change: dict[_Signature, str] = {}
@@ -107,9 +124,12 @@ class Region(StandIn):
                     self._rest = (REST_AFTER_FAILURE, found)
                     self._free_memory()
                 else:
-                    self.shared.count_graph_call(found.engine_name, found.key, found.notice)
+                    self.shared.count_graph_call(found.engine_name, found.key, found.modes, found.notices)
                     return result
         self.shared.count_eager_call(self.name, found)
+        return self._fall_back(args, kwargs)
+
+    def _fall_back(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.__wrapped__(*args, **kwargs)
 
     @property
@@ -132,6 +152,7 @@ class Region(StandIn):
         circumstances = (
             self.shared.host.token(),
             self.shared.backend,
+            self.shared.modes,
             tuple((x.shape, x.stride(), x.dtype, x.device) for x in inputs),
             tuple(autocast_state().items()),
             torch.is_grad_enabled(),
@@ -156,8 +177,9 @@ class Region(StandIn):
             found = None
         elif found is not None:
             self._variants.move_to_end(signature)
+            self._repeated.add(signature)
             self._fruitless = 0
-        elif sum(known.circumstances == circumstances for known in self._variants) >= MAX_SCALAR_VARIANTS:
+        elif self._changes_on_every_call(signature):
             raise Ineligible("a plain argument takes a new value on every call; pass it as a tensor")
         else:
             try:
@@ -182,6 +204,12 @@ class Region(StandIn):
             for signature, outcome in list(self._variants.items()):
                 if isinstance(outcome, Variant) and outcome.key in keys:
                     del self._variants[signature]
+
+    def _changes_on_every_call(self, signature: _Signature) -> bool:
+        """A timestep does, whereas a LoRA's scale lasts for an image."""
+        self._repeated &= self._variants.keys()
+        unrepeated = self._variants.keys() - self._repeated
+        return sum(known.circumstances == signature.circumstances for known in unrepeated) >= MAX_SCALAR_VARIANTS
 
     def _current_guards(self) -> Guards:
         if self._guards is None:
@@ -220,36 +248,40 @@ class Region(StandIn):
         guards = self._current_guards()
         recorder = Recorder(call.inputs, guards.snapshot.slot_of)
         count("recordings")
-        observer = Observer(self.shared.host, guards, recorder)
+        modules = [module for _, module in guards.snapshot.modules]
+        loras = Collector(guards.snapshot.slot_of, has_room_for_copies(modules, self.shared.merged_bytes))
+        observer = Observer(self.shared.host, guards, recorder, loras)
         # A collection would run anyone's finalisers while the observer listens, and they would be taken for patches.
         with no_garbage_collection(), _all_regions_eager(), recorder.listening(), observer.observing():
             expected = self.__wrapped__(*args, **kwargs)
         try:
-            variant, result = self._build(call, recorder, expected)
+            variant, result = self._build(call, recorder, loras.updates, expected)
         except Exception as error:
             refusal = _failure(error)
         else:
             is_timed = variant.subject != Subject() and any(
                 (other.subject, other.engine_name) == (variant.subject, variant.engine_name) for other in self.variants
             )
-            if self.shared.times and not is_timed:
+            if self.shared.times and not is_timed and variant.modes == EXACT:
                 variant.timing = Timing()
             self.shared.replaced_graphs += self._keys_before_change.pop(call.signature, variant.key) != variant.key
             self._remember(call.signature, variant)
-            self.shared.count_graph_call(variant.engine_name, variant.key, variant.notice)
+            self.shared.count_graph_call(variant.engine_name, variant.key, variant.modes, variant.notices)
             return result
+        # Many models set something up on their first call, which is not worth a notice.
+        is_settling = str(refusal) == _WRITES_STATE and not self._fruitless
         if isinstance(refusal, _Unsettled):
             self._count_fruitless(refusal, weight=3)
         else:
             self._remember(call.signature, refusal)
-        self.shared.count_eager_call(self.name, refusal)
+        self.shared.count_eager_call(self.name, refusal, quietly=is_settling)
         return expected
 
-    def _build(self, call: _Call, recorder: Recorder, expected: Any) -> tuple[Variant, Any]:
+    def _build(self, call: _Call, recorder: Recorder, updates: Updates, expected: Any) -> tuple[Variant, Any]:
         guards = self._current_guards()
         if guards.written_to():
             self._variants.clear()
-            raise _Unsettled(recorder.refusal or "its forward changes attributes or globals")
+            raise _Unsettled(recorder.refusal or _WRITES_STATE)
         guards.refuse_patches()  # again, since the code may have led to more modules
         reachable = guards.snapshot.tensors()
         _refuse_gradients(call.inputs, reachable)
@@ -263,22 +295,14 @@ class Region(StandIn):
         recording = recorder.finish(outputs)
         if not can_verify(outputs):
             raise _Unsettled("eager's own result holds NaN or infinity, so no graph can be verified")
-        tolerance = tolerance_for(recording.graph)
         if not self.shared.derived.model_bytes:  # a function's
             self.shared.derived.fit_to(reachable)
-
-        def try_out(engine: Engine, name: str, key: str) -> tuple[Variant, Any]:
-            variant = Variant(engine, name, key, recording.weight_slots, outline, self.shared)
-            result = variant(call.inputs, reachable)
-            actual, actual_outline = flatten(result)
-            if actual_outline != outline:
-                raise Ineligible("its result cannot be put together again from its parts")
-            verify(actual, outputs, tolerance)
-            return variant, result
-
-        trial = Trial(try_out, lambda each: each(call.inputs, reachable), lambda: self._run_eagerly(call), call.inputs)
-        selection = Selection(Recorded.of(recording.graph, self._is_block), self.shared, trial)
-        return selection.make(doubts_graphs=call.signature in self._doubted)
+        if not updates:
+            self.shared.merged.pop(self.name, None)
+        binding = Binding(self.name, recording.weight_slots, updates, outline)
+        example = Example(call.inputs, reachable, outputs, outline, lambda: self._run_eagerly(call))
+        assembly = Assembly(recording, binding, example, self.shared)
+        return assembly.make(is_block=self._is_block, doubts_graphs=call.signature in self._doubted)
 
     def _remember(self, signature: _Signature, outcome: Variant | Ineligible) -> Variant | Ineligible:
         self._variants[signature] = outcome
@@ -293,7 +317,7 @@ class Region(StandIn):
             self._rest = (2 ** min(self._fruitless - 5, 8), reason)
 
     def _free_memory(self) -> None:
-        self.shared.derived.release()
+        self.shared.free_memory()
         release_captures()
 
 

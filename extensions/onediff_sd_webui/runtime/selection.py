@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..engines.diagnosis import Finding, WorkerLost, diagnose
 from ..engines.engine import Engine
-from ..engines.names import AUTO, EAGER, NATIVE, ONEFLOW, REPLAY
+from ..engines.names import AUTO, EAGER, INDUCTOR, NATIVE, ONEFLOW, REPLAY
 from ..engines.program import Layouts
 from ..graph.nodes import Ineligible
 from . import contest, native_kernels
@@ -23,7 +23,7 @@ from .sources import InductorSource, OneFlowSource, Source, note_lost_worker
 from .variant import Variant
 
 SMALLEST_MODEL_FOR_NATIVE = 100 << 20  # bytes; a smaller one would not repay the seconds of the build
-Verified = tuple[Variant, Any]  # with its result for the call in hand
+Verified = tuple[Variant, list[Tensor]]  # with its outputs for the call in hand
 
 
 class Trial(NamedTuple):
@@ -40,7 +40,8 @@ class Selection:
         self._recorded, self._shared, self._trial = recorded, shared, trial
         self._sources: dict[str, Source] = {}
         # A OneFlow worker has one copy of the weights, which equal blocks would overwrite on every call.
-        for kind in (InductorSource,) if recorded.is_block else (InductorSource, OneFlowSource):
+        kinds = (InductorSource,) if recorded.is_block else (InductorSource, OneFlowSource)
+        for kind in () if recorded.int8 else kinds:
             self._sources[kind.name] = kind(recorded, shared)
         self._layouts: Layouts = []
         self._verified: dict[str, Verified | None] = {}
@@ -52,11 +53,18 @@ class Selection:
     def make(self, doubts_graphs: bool) -> Verified:
         """Raises Ineligible where eager should answer."""
         backend = self._shared.backend
-        if backend == ONEFLOW and backend not in self._sources:
+        if self._recorded.int8 and backend in (INDUCTOR, ONEFLOW):
+            self._notice = f"auto is used instead of {backend}, because int8 runs only on replay and native"
+            backend = AUTO
+        elif backend == ONEFLOW and backend not in self._sources:
             self._notice = "oneflow compiles only whole models, so blocks run on replay"
             backend = REPLAY
         variant, result = (None if backend == AUTO else self._named(backend)) or self._auto(doubts_graphs)
-        variant.notice, variant.obstacle, variant.awaited = self._notice, self._obstacle, self._awaited
+        variant.notices = [self._notice] if self._notice else []
+        variant.obstacle, variant.awaited = self._obstacle, self._awaited
+        self._shared.keys_needed.update(variant.keys)
+        if variant.engine_name == NATIVE:
+            self._shared.keys_needed.add(native_kernels.key_for(self._recorded.device))
         if backend == AUTO:
             variant.rivals = [source.key for source in self._sources.values()]
         return variant, result
@@ -94,6 +102,7 @@ class Selection:
     def _auto(self, doubts_graphs: bool) -> Verified:
         memory = contest.Memory(self._shared.programs, self._recorded)
         verdict = memory.recall()
+        self._shared.keys_needed.add(memory.key)
         favourite = NATIVE if self._native_is_faster() else REPLAY
         contenders = {*(verdict.contenders if verdict else [REPLAY, favourite])}
         rivals = {name: functools.partial(self._built, source) for name, source in self._sources.items()}

@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
+import collections
+import threading
+from collections.abc import Iterable
+
 from ..cache.about import Subject
 from ..engines.names import AUTO
 from ..engines.program import Layouts, Program
 from ..engines.replay import Replay
 from ..graph.nodes import Ineligible
+from .approximations import EXACT, Modes
 from .builds import Build
 from .derived import DerivedWeights
 from .guards import Patched
 from .host import Host
+from .low_rank import MergedWeights
 from .programs import Programs
 from .reporting import count, notify
+from .step_cache import SamplingPass
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.sampling_pass = SamplingPass()
 
 
 class Shared:
@@ -22,6 +34,7 @@ class Shared:
         self.captures = captures  # whether its graphs may become CUDA graphs
         self.times = times  # whether they are timed against eager
         self.backend = AUTO
+        self.modes = self.modes_used = EXACT
         self.wait = False  # for a build
         self.job_began_at: float | None = None  # None: each call is a job of its own
         self.engines_used: set[str] = set()
@@ -29,8 +42,28 @@ class Shared:
         self.compiling: str | None = None  # the name of the region that is being recorded
         self.keys_used: set[str] = set()
         self.replaced_graphs = 0  # times that a change to the model gave a known kind of call another graph
+        self.keys_needed: set[str] = set()  # all that a later start would look for, whether or not they exist
         self.derived = DerivedWeights()
+        self.merged: dict[str, MergedWeights] = collections.defaultdict(MergedWeights)  # by region
+        self._per_thread = _PerThread()
         self._told: dict[str, str] = {}
+
+    @property
+    def sampling_pass(self) -> SamplingPass:
+        return self._per_thread.sampling_pass
+
+    @property
+    def merged_bytes(self) -> int:
+        return sum(each.bytes_held for each in list(self.merged.values()))
+
+    def free_memory(self) -> None:
+        with self.derived.lock:
+            self.derived.release()
+            self.merged.clear()
+        self.end_sampling()
+
+    def end_sampling(self) -> None:
+        self._per_thread = _PerThread()
 
     @property
     def told(self) -> list[str]:
@@ -51,15 +84,19 @@ class Shared:
 
         return Replay(program, lambda: count("captures"), tell_uncaptured, layouts)
 
-    def count_graph_call(self, engine: str, key: str, notice: str | None) -> None:
+    def count_graph_call(self, engine: str, key: str, modes: Modes, notices: Iterable[str]) -> None:
         self.engines_used.add(engine)
         self.keys_used.add(key)
-        if notice:
+        if modes != self.modes_used:
+            self.modes_used = self.modes_used.joined(modes)
+        for notice in notices:
             self.tell(notice, notice)
         count("graph_calls")
 
-    def count_eager_call(self, name: str, reason: Ineligible) -> None:
+    def count_eager_call(self, name: str, reason: Ineligible, *, quietly: bool = False) -> None:
         count("eager_calls")
+        if quietly:
+            return
         part = f"{name}.{reason.path}" if isinstance(reason, Patched) and reason.path else name
         self.tell(str(reason), f"{part} runs eagerly because {reason}")
 
@@ -73,4 +110,4 @@ class Shared:
         self._told.clear()
         self.keys_used.clear()
         self.engines_used.clear()
-        self.replaced_graphs = 0
+        self.modes_used, self.replaced_graphs = EXACT, 0

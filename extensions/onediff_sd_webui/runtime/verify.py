@@ -11,6 +11,7 @@ from ..graph.nodes import Ineligible, Spec
 
 # Relative error. Each is several times what rounding alone gives in a whole UNet.
 _TOLERANCES = {torch.bfloat16: 6e-2, torch.float16: 1e-2, torch.float32: 1e-4, torch.float64: 1e-9}
+INT8_TOLERANCE = 0.1
 
 
 def tolerance_for(graph: fx.Graph) -> float:

@@ -6,10 +6,12 @@ from collections.abc import Collection
 from typing import Any
 
 from ..engines.names import BACKENDS, EAGER
+from ..runtime.approximations import OFF, STEP_CACHE_LEVELS, Modes
 from . import picks
 from .picks import Pick
 
 KEY = "OneDiff"
+MODE_KEYS = STEP_CACHE_KEY, INT8_KEY = "OneDiff step cache", "OneDiff int8"
 SCRIPT_TITLE = "OneDiff"
 _PICKS = "OneDiff picks"  # only in pasted parameters: those that `prepare_paste` took out of the prompt
 
@@ -20,6 +22,10 @@ def describe(engines: Collection[str], eager_calls: int) -> str:
         return EAGER
     names = " + ".join(name for name in reversed(BACKENDS) if name in engines)
     return f"{names} (partly eager)" if eager_calls else names
+
+
+def describe_modes(used: Modes) -> dict[str, Any]:
+    return {key: value for key, value in zip(MODE_KEYS, used, strict=True) if value not in (OFF, False)}
 
 
 def prepare_paste(params: dict[str, Any], available_loras: Collection[str], rows: int) -> None:
@@ -46,6 +52,16 @@ def pasted_engine(params: dict[str, Any]) -> str | None:
     """The engine that made the image, since only that one gives the very same pixels."""
     engine = str(params.get(KEY, "")).partition(" ")[0]
     return engine if engine in BACKENDS else None
+
+
+def pasted_step_cache(params: dict[str, Any]) -> str:
+    """An image that does not name it was made without it."""
+    level = params.get(STEP_CACHE_KEY)
+    return str(level) if level in STEP_CACHE_LEVELS else OFF
+
+
+def pasted_int8(params: dict[str, Any]) -> bool:
+    return str(params.get(INT8_KEY)).lower() == "true"
 
 
 def pasted_pick(params: dict[str, Any], row: int) -> Pick | None:

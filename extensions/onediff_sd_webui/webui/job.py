@@ -15,6 +15,7 @@ from ..cache.about import Subject
 from ..engines.cuda_graphs import release_captures
 from ..engines.names import AUTO, REPLAY, backend_named
 from ..graph.nodes import Ineligible
+from ..runtime.approximations import EXACT
 from ..runtime.model import CompiledModel
 from ..runtime.reporting import notify, stats
 from ..runtime.shared import Shared
@@ -33,6 +34,7 @@ class Job:
         self.request = request
         self.began_at: float = outer.began_at if outer else time.monotonic()
         self.engines_used: set[str] = set()
+        self.modes_used = EXACT
         self.notices: list[str] = []
         self._p = p
         self._host = host
@@ -75,6 +77,8 @@ class Job:
 
     def end(self) -> None:
         self.suspend()
+        for shared in self._used:
+            shared.end_sampling()
         programs = settings.programs()
         for key in self._keys_used:
             programs.note_use(key, self.request.label_to_save)
@@ -102,9 +106,11 @@ class Job:
         for shared in self._used:
             self._keys_used |= shared.keys_used
             self.engines_used |= shared.engines_used
+            self.modes_used = self.modes_used.joined(shared.modes_used)
             self.add_notices(shared.told)
         eager_calls = stats().eager_calls - self._counted_at_start.eager_calls
         self._p.extra_generation_params[infotext.KEY] = infotext.describe(self.engines_used, eager_calls)
+        self._p.extra_generation_params.update(infotext.describe_modes(self.modes_used))
 
     def add_notices(self, messages: list[str]) -> None:
         for message in messages:
@@ -120,9 +126,10 @@ class Job:
             if self.request.always_recompile:
                 model.forget()
         model.shared.subject = Subject(self._host.family(), name, size, batch)
-        if model.shared.backend != self.backend:
-            model.shared.derived.release()  # the last engine's
-        model.shared.backend, model.shared.job_began_at = self.backend, self.began_at
+        modes = self.request.modes if name == UNET else EXACT
+        if (model.shared.backend, model.shared.modes.int8) != (self.backend, modes.int8):
+            model.shared.free_memory()  # the last engine's
+        model.shared.backend, model.shared.modes, model.shared.job_began_at = self.backend, modes, self.began_at
         model.shared.wait = settings.wait() if self.request.wait is None else self.request.wait
         return model
 
@@ -160,8 +167,6 @@ class Job:
 
     def _explain_request(self) -> None:
         request = self.request
-        if request.quantization:
-            self._tell("this version has no quantization, so the image is made at full precision")
         if request.label_to_load:
             entries = settings.programs().store.entries()
             if not any(request.label_to_load in entry.about.labels for entry in entries):

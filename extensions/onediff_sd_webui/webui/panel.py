@@ -11,9 +11,10 @@ from modules import ui_components
 
 from ..doctor import checks
 from ..engines.names import BACKENDS
+from ..runtime.approximations import OFF, STEP_CACHE_LEVELS
 from . import cached_graphs, infotext, picks, settings, views
 from .picks import Pick
-from .request import Request, check_backend
+from .request import Request, check
 from .session import Session
 from .status import status
 
@@ -26,13 +27,13 @@ _QUIETLY: dict[str, Any] = {"queue": False, "show_progress": "hidden"}
 
 def read_controls(values: Sequence[Any]) -> tuple[Request, list[Pick]]:
     """Raises ValueError with the cause."""
-    enabled, engine, *rows = values
+    enabled, engine, *rows, level, int8 = values
     backend = None if engine in (AS_IN_SETTINGS, None) else engine
-    if backend is not None:
-        check_backend(backend)
+    request = Request(enabled=bool(enabled), backend=backend, step_cache=level or OFF, int8=bool(int8))
+    check(request)
     chosen = [Pick(name, strength) for name, strength in zip(rows[::2], rows[1::2], strict=True) if _is_a_lora(name)]
     picks.check(chosen)
-    return Request(enabled=bool(enabled), backend=backend), chosen
+    return request, chosen
 
 
 def _is_a_lora(name: Any) -> bool:
@@ -47,9 +48,13 @@ class Panel:
         self.infotext_fields: list[tuple[Any, Callable[[dict[str, Any]], Any]]] = []
         with gradio.Column(elem_id=self._id("panel"), elem_classes=["onediff-panel"]):
             self._add_switches()
+            step_cache, int8 = self._approximate_modes()
             status_view = self._view("status")
             with gradio.Accordion("LoRA hot-swap", open=True, elem_id=self._id("loras")):
                 lora_view = self._add_loras()
+            # Last, so that the older controls keep their positions.
+            self._add_control(step_cache, infotext.pasted_step_cache)
+            self._add_control(int8, infotext.pasted_int8)
             with gradio.Accordion("Graph cache", open=False, elem_id=self._id("cache")):
                 cache_view = self._add_cache()
             with gradio.Accordion("Doctor", open=False, elem_id=self._id("doctor")):
@@ -77,6 +82,13 @@ class Panel:
             engine = gradio.Radio(engines, value=AS_IN_SETTINGS, label="Engine", elem_id=self._id("engine"), scale=4)
         self._add_control(enabled, infotext.pasted_enabled)
         self._add_control(engine, infotext.pasted_engine)
+
+    def _approximate_modes(self) -> tuple[Any, Any]:
+        with gradio.Row(elem_classes=["onediff-switches"]):
+            int8 = gradio.Checkbox(False, label="int8 (approximate)", elem_id=self._id("int8"), min_width=100)
+            levels, label = list(STEP_CACHE_LEVELS), "Step cache (approximate)"
+            step_cache = gradio.Radio(levels, value=OFF, label=label, elem_id=self._id("step_cache"), scale=4)
+        return step_cache, int8
 
     def _add_loras(self) -> Any:
         choices = [NO_LORA, *self._session.host.available_loras()]

@@ -46,16 +46,20 @@ class Parts:
     def bytes_held(self) -> int:
         return captured_bytes() + oneflow_bytes() + sum(model.shared.derived.bytes_held for model in self.all())
 
+    @property
+    def int8_bytes(self) -> int:
+        return sum(model.shared.derived.int8_bytes for model in self.all())
+
     def free_memory(self) -> None:
         """Recordings stay, since they hold no tensors to speak of."""
         for model in self.all():
-            model.shared.derived.release()
+            model.shared.free_memory()
         release_captures()
 
     def free_idle_denoisers(self, in_use: Collection[CompiledModel]) -> None:
         for model in self.all():
             if model.name in (UNET, CONTROL_MODEL) and model not in in_use and model.shared.derived.bytes_held:
-                model.shared.derived.release()
+                model.shared.free_memory()
 
     def release_discarded(self) -> None:
         """A1111 discards a model by moving it to the meta device."""

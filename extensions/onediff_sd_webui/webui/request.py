@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..engines.names import backend_named
+from ..runtime.approximations import OFF, Modes
 
 MAX_LABEL_LENGTH = 255
-_KEYS = ("enabled", "backend", "wait")
+_KEYS = ("enabled", "backend", "wait", "step_cache", "int8")
 
 
 class BadRequest(ValueError):
@@ -21,16 +22,26 @@ class Request:
     enabled: bool = True
     backend: str | None = None  # None: as in Settings
     wait: bool | None = None  # likewise
+    step_cache: str = OFF
+    int8: bool = False
     # The arguments of `onediff_diffusion_model`.
-    quantization: bool = False
     label_to_load: str = ""
     label_to_save: str = ""
     always_recompile: bool = False
 
+    @property
+    def modes(self) -> Modes:
+        return Modes(self.step_cache, self.int8)
 
-def check_backend(backend: object) -> None:
+
+def check(request: Request) -> None:
+    for name, flag in (("enabled", request.enabled), ("wait", request.wait is None or request.wait)):
+        if not isinstance(flag, bool):
+            raise BadRequest(f"{name} must be true or false, not {flag!r}")
     try:
-        backend_named(backend)
+        request.modes.check()
+        if request.backend is not None:
+            backend_named(request.backend)
     except ValueError as error:
         raise BadRequest(str(error)) from None
 
@@ -60,12 +71,7 @@ def parse_request(arguments: Sequence[Any], field: str) -> Request:
         if key not in _KEYS:
             raise BadRequest(f"unknown key {key!r} in {field}; the keys are: {', '.join(_KEYS)}")
     request = Request(**arguments[0])
-    if not isinstance(request.enabled, bool):
-        raise BadRequest(f"enabled must be true or false, not {request.enabled!r}")
-    if not isinstance(request.wait, (bool, type(None))):
-        raise BadRequest(f"wait must be true or false, not {request.wait!r}")
-    if request.backend is not None:
-        check_backend(request.backend)
+    check(request)
     return request
 
 
@@ -73,7 +79,7 @@ def parse_positional_request(arguments: Sequence[Any]) -> Request:
     """As SiliconFlow's extension reads them: flags by their truth, and nothing after the fourth."""
     quantization, to_load, to_save, always_recompile, *_ = (*arguments, None, None, None, None)
     return Request(
-        quantization=bool(quantization),
+        int8=bool(quantization),
         label_to_load="" if to_load == "None" else _label(to_load, "script_args[1], the cache to load,"),
         label_to_save=_label(to_save, "script_args[2], the name to save under,"),
         always_recompile=bool(always_recompile),

@@ -49,7 +49,7 @@ def script_classes(session: Session) -> tuple[type, type, type]:
 
         def show(self, is_img2img: bool) -> Any:
             # With --nowebui, `on_before_ui` comes too late. This is in time, and after other extensions' axes.
-            xyz.add_axis()
+            xyz.add_axes()
             return scripts.AlwaysVisible
 
         def ui(self, is_img2img: bool) -> list[Any]:

@@ -23,6 +23,7 @@ from .swaps import Swaps
 
 ALWAYS_ON_TITLE = "OneDiff Always On"
 REQUEST_ATTRIBUTE = "onediff_request"  # on `p`, so that it follows the copies that scripts make
+AXES_ATTRIBUTE = "onediff_axes"  # likewise: the fields of a request that X/Y/Z plot sets
 
 
 @contextlib.contextmanager
@@ -90,7 +91,8 @@ class Session:
         self._jobs_seen += 1
         with bad_requests_as_422():
             request = self._request_for(p)
-        p.extra_generation_params.pop(infotext.KEY, None)  # the cells of a grid share this dict
+        for key in (infotext.KEY, *infotext.MODE_KEYS):
+            p.extra_generation_params.pop(key, None)  # the cells of a grid share this dict
         job = Job(p, request, self.host, self.parts, self._job()) if request.enabled else None
         if not self._jobs and (job is None or job.backend not in (AUTO, ONEFLOW)):
             end_oneflow_workers()  # each holds a copy of the weights
@@ -102,7 +104,8 @@ class Session:
             outer = self._job()
             return dataclasses.replace(outer.request, always_recompile=False) if outer else Request(enabled=False)
         from_api = _always_on_request(p)  # even if it is overruled, a mistake in it is reported
-        return getattr(p, REQUEST_ATTRIBUTE, None) or from_api or Request(enabled=settings.always_on())
+        request = getattr(p, REQUEST_ATTRIBUTE, None) or from_api or Request(enabled=settings.always_on())
+        return dataclasses.replace(request, **getattr(p, AXES_ATTRIBUTE, {}))
 
     @contextlib.contextmanager
     def _innermost(self, job: Job | None) -> Iterator[None]:
@@ -121,6 +124,7 @@ class Session:
                 if job:
                     outer.add_notices(job.notices)
                     outer.engines_used |= job.engines_used
+                    outer.modes_used = outer.modes_used.joined(job.modes_used)
                 outer.report()
                 outer.resume()
 

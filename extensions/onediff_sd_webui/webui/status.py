@@ -26,6 +26,7 @@ def status(session: Session) -> dict[str, Any]:
         "compiled": [row for model in models for row in _compiled_in(model)],
         "job_notices": list(session.notices),
         "held_bytes": session.parts.bytes_held,
+        "int8_bytes": session.parts.int8_bytes,
         "loras": {
             "active": [{"name": name, "strength": strength} for name, strength in session.host.active_loras()],
             "last_swap_seconds": session.swaps.last_seconds,

@@ -1,34 +1,42 @@
-"""An axis for X/Y/Z plot."""
+"""Axes for X/Y/Z plot."""
 
 from __future__ import annotations
 
+import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 from modules import scripts
 
 from ..engines.names import BACKENDS
-from .request import Request, check_backend
-from .session import REQUEST_ATTRIBUTE, bad_requests_as_422
+from ..runtime.approximations import OFF, STEP_CACHE_LEVELS
+from .request import Request, check
+from .session import AXES_ATTRIBUTE, bad_requests_as_422
 
-LABEL = "[OneDiff] Engine"
-OFF = "off"
+_Fields = Callable[[str], dict[str, Any]]  # those of a request, for one value on an axis
+_SWITCH = {OFF: False, "on": True}
+_AXES: dict[str, tuple[list[str], _Fields]] = {
+    "[OneDiff] Engine": ([OFF, *BACKENDS], lambda name: {"enabled": False} if name == OFF else {"backend": name}),
+    "[OneDiff] Step cache": (list(STEP_CACHE_LEVELS), lambda level: {"step_cache": level}),
+    "[OneDiff] int8": (list(_SWITCH), lambda word: {"int8": {**_SWITCH, "true": True, "false": False}.get(word, word)}),
+}
 
 
-def add_axis() -> None:
+def add_axes() -> None:
     for loaded in scripts.scripts_data:
         grid = loaded.module
-        if os.path.basename(loaded.path) == "xyz_grid.py" and all(axis.label != LABEL for axis in grid.axis_options):
-            axis = grid.AxisOption(LABEL, str, _apply, confirm=_confirm, choices=lambda: [OFF, *BACKENDS])
-            grid.axis_options.append(axis)
+        for label, (choices, fields) in _AXES.items() if os.path.basename(loaded.path) == "xyz_grid.py" else ():
+            if all(axis.label != label for axis in grid.axis_options):
+                apply, confirm = functools.partial(_apply, fields), functools.partial(_confirm, fields)
+                grid.axis_options.append(grid.AxisOption(label, str, apply, confirm=confirm, choices=choices.copy))
 
 
-def _apply(p: Any, engine: str, _engines: list[str]) -> None:
-    setattr(p, REQUEST_ATTRIBUTE, Request(enabled=False) if engine == OFF else Request(backend=engine))
+def _apply(fields: _Fields, p: Any, value: str, _values: list[str]) -> None:
+    setattr(p, AXES_ATTRIBUTE, {"enabled": True, **getattr(p, AXES_ATTRIBUTE, {}), **fields(value)})
 
 
-def _confirm(_p: Any, engines: list[str]) -> None:
+def _confirm(fields: _Fields, _p: Any, values: list[str]) -> None:
     with bad_requests_as_422():
-        for engine in engines:
-            if engine != OFF:
-                check_backend(engine)
+        for value in values:
+            check(Request(**fields(value)))

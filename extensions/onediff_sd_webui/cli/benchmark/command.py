@@ -6,25 +6,27 @@ import argparse
 import dataclasses
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ...engines.diagnosis import EngineFailure
 from ...engines.names import EAGER, REPLAY
-from .plan import CONTENDERS, DTYPES, PARTS_OF_WORK, Plan, usual_contenders, usual_plan
+from ..arguments import multiple_of
+from .plan import BASELINES, CONTENDERS, DTYPES, PARTS_OF_WORK, Plan, usual_contenders, usual_plan
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--work", nargs="+", choices=list(PARTS_OF_WORK), help="what to time; by default all")
-    add("--contenders", nargs="+", choices=CONTENDERS, help="who races against eager")
+    add("--contenders", nargs="+", choices=CONTENDERS, help="who races")
+    add("--against", choices=BASELINES, help="the baseline, and the engine under the approximate modes")
     add("--dtype", choices=list(DTYPES), help="by default fp32 on a CPU and fp16 on a GPU")
-    add("--size", nargs="+", type=_multiple_of(64), metavar="PIXELS", help="the image's side, or several")
-    add("--rounds", type=_multiple_of(1), help="timed turns for each contender")
-    add("--steps", type=_multiple_of(1), help="in a whole image")
+    add("--size", nargs="+", type=multiple_of(64), metavar="PIXELS", help="the image's side, or several")
+    add("--rounds", type=multiple_of(1), help="timed turns for each contender")
+    add("--steps", type=multiple_of(1), help="in a whole image")
     add("--checkpoint", metavar="FILE", help="an SD1 or SDXL safetensors file, instead of seeded weights")
-    add("--patience", type=_multiple_of(1), metavar="SECONDS", help="after which a contender's start is given up")
+    add("--patience", type=multiple_of(1), metavar="SECONDS", help="after which a contender's start is given up")
     add("--no-swap", dest="swaps", action="store_false", help="do not time a LoRA swap")
     add("--no-restart", dest="restarts", action="store_false", help="do not time a warm start")
     add("--narrow", action="store_true", help="tiny models, to try the command itself")
@@ -90,7 +92,7 @@ def _plans(arguments: argparse.Namespace, device: str) -> list[Plan]:
             )
         works = [work for work in works if work != other]
     given = {name: getattr(arguments, name) for name in ("dtype", "rounds", "steps", "patience", "swaps", "restarts")}
-    given.update(narrow=arguments.narrow, checkpoint=checkpoint and str(checkpoint))
+    given.update(against=arguments.against, narrow=arguments.narrow, checkpoint=checkpoint and str(checkpoint))
     changes = {name: value for name, value in given.items() if value is not None}
     plans = [dataclasses.replace(usual_plan(work, device, family), **changes) for work in works]
     return [dataclasses.replace(plan, size=size) for plan in plans for size in arguments.size or [plan.size]]
@@ -98,7 +100,7 @@ def _plans(arguments: argparse.Namespace, device: str) -> list[Plan]:
 
 def _headline(races: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """`replay` on the SD1.5 step, at the top level of the JSON, where programs read it."""
-    step = next((each for each in races if each["work"] == "sd15"), None)
+    step = next((each for each in races if (each["work"], each["against"]) == ("sd15", EAGER)), None)
     ours = step and step["contenders"].get(REPLAY)
     if step is None or not ours or "failure" in ours:
         return {}
@@ -114,14 +116,3 @@ def _headline(races: Sequence[dict[str, Any]]) -> dict[str, Any]:
         **{name: ours[name] for name in ("speedup", "guard_milliseconds", "weight_check_milliseconds")},
         **{name: ours["counters"][name] for name in ("graph_calls", "eager_calls", "captures")},
     }
-
-
-def _multiple_of(unit: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or int(text) < unit or int(text) % unit:
-            raise argparse.ArgumentTypeError(
-                f"{text!r} is not a positive {f'multiple of {unit}' if unit > 1 else 'integer'}"
-            )
-        return int(text)
-
-    return parse

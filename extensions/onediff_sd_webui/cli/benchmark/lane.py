@@ -15,16 +15,17 @@ import torch
 from torch import Tensor
 
 from ...engines.engine import Progress
-from ...engines.names import EAGER
+from ...engines.names import AUTO, EAGER
 from ...engines.workers.wire import Message
 from ...pipelines.full_size import VAE, Part
+from ...runtime.approximations import EXACT, Modes
 from ...runtime.library import compile
 from ...runtime.model import CompiledModel
 from ...runtime.region import Region
 from ...runtime.reporting import stats
 from ...runtime.variant import Variant
 from . import floor, peers
-from .plan import DTYPES, ENGINES, EXPORTERS, IMAGE, Plan
+from .plan import DTYPES, ENGINES, EXPORTERS, IMAGE, MODES, Plan
 
 _GUIDANCE = 7
 
@@ -34,6 +35,7 @@ class Lane:
         self._name, self._plan, self._folder = name, plan, folder
         self._device, self._dtype = torch.device(plan.device), getattr(torch, DTYPES[plan.dtype])
         self._parts = [Part(each, plan.narrow) for each in plan.parts]
+        self._engine = name if name not in MODES else AUTO if plan.against == EAGER else plan.against
         self._runners: list[peers.Runner] = []
         self.result: Tensor | None = None
         if plan.on_gpu:
@@ -81,8 +83,9 @@ class Lane:
         result = self._image(inputs) if self._plan.work == IMAGE else self._runners[0](*inputs)
         self._wait()
         seconds, self.result = time.perf_counter() - start, result.float().cpu().contiguous()
-        for model in filter(None, (CompiledModel.of(part.model) for part in self._parts)):
-            if model.shared.engines_used != {self._name} or stats().eager_calls:
+        for shared in (model.shared for part in self._parts if (model := CompiledModel.of(part.model))):
+            is_the_engine = self._engine == AUTO or shared.engines_used == {self._engine}
+            if not is_the_engine or shared.modes_used != shared.modes or stats().eager_calls:
                 raise RuntimeError(f"it did not answer every call: {'; '.join(stats().notices[-1:])}")
         return {"seconds": seconds}
 
@@ -120,8 +123,10 @@ class Lane:
     def _runner(self, part: Part) -> peers.Runner:
         if self._name in EXPORTERS:
             return peers.load(self._name, self._own_folder(part.name))
-        if self._name in ENGINES:
-            compile(part.model, backend=self._name, options={"cache_dir": self._own_folder("graphs"), "wait": True})
+        if self._name in (*ENGINES, *MODES):
+            modes: Modes = MODES.get(self._name, EXACT) if part is self._parts[0] else EXACT
+            options = {"cache_dir": self._own_folder("graphs"), "wait": True, **modes._asdict()}
+            compile(part.model, backend=self._engine, options=options)
         elif self._name != EAGER:
             return peers.torch_compile(self._name, part, self._plan.on_gpu)
         return part

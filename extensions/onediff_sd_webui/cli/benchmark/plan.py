@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from ...engines.names import EAGER, INDUCTOR, NATIVE, ONEFLOW, REPLAY
+from ...runtime.approximations import STEP_CACHE_LEVELS, Modes
 
 IMAGE = "image"
 PARTS_OF_WORK = {"sd15": ("sd15",), "sdxl": ("sdxl",), "vae": ("vae",), IMAGE: ("sd15", "vae")}
@@ -14,7 +15,9 @@ COMPILE, FROZEN, TUNED, OPENVINO, ONNX_RUNTIME = "compile", "compile-frozen", "c
 ENGINES = (NATIVE, REPLAY, INDUCTOR, ONEFLOW)
 EXPORTERS = (OPENVINO, ONNX_RUNTIME)
 PEERS = (*EXPORTERS, COMPILE, FROZEN, TUNED)
-CONTENDERS = (EAGER, *ENGINES, *PEERS)
+MODES = {**{f"step-cache-{level}": Modes(level) for level in STEP_CACHE_LEVELS[1:]}, "int8": Modes(int8=True)}
+BASELINES = (EAGER, REPLAY, NATIVE)
+CONTENDERS = (EAGER, *ENGINES, *PEERS, *MODES)
 ON_REQUEST = (ONEFLOW, TUNED)  # on a CPU, each would take longer than all the others together
 
 
@@ -32,6 +35,7 @@ class Plan:
     swaps: bool = True
     restarts: bool = True
     narrow: bool = False
+    against: str = EAGER
 
     @property
     def on_gpu(self) -> bool:
@@ -57,4 +61,4 @@ def usual_plan(work: str, device: str, family: str = "sd15") -> Plan:
 
 def usual_contenders(device: str) -> list[str]:
     left_out = ON_REQUEST if device == "cpu" else (TUNED, *EXPORTERS)
-    return [name for name in CONTENDERS if name not in left_out]
+    return [name for name in CONTENDERS if name not in (*left_out, *MODES)]

@@ -1,4 +1,4 @@
-"""Runs one work. Contenders that do not fit in memory together race in heats, each of which has eager in it."""
+"""Runs one work. Contenders that do not fit in memory together race in heats, each of which has the baseline."""
 
 from __future__ import annotations
 
@@ -16,9 +16,8 @@ import numpy
 import psutil
 
 from ...engines.diagnosis import EngineFailure
-from ...engines.names import EAGER
 from ...engines.workers.process import Worker
-from .plan import ENGINES, EXPORTERS, FROZEN, TUNED, Plan
+from .plan import ENGINES, EXPORTERS, FROZEN, IMAGE, MODES, TUNED, Plan
 
 Figures = dict[str, Any]
 _SPARE_BYTES = 2 << 30
@@ -49,44 +48,46 @@ class Race:
     def __init__(self, plan: Plan, names: Sequence[str], on_progress: Callable[[str], None]) -> None:
         """`on_progress` is told of each of the `stages` as it begins."""
         self._plan, self._on_progress = plan, on_progress
-        self._names = [name for name in dict.fromkeys(names) if name != EAGER]
-        self._figures: dict[str, Figures] = {name: {} for name in (EAGER, *self._names)}
-        self._eager_seconds: list[float] = []
+        self._names = [name for name in dict.fromkeys(names) if name != plan.against]
+        self._figures: dict[str, Figures] = {name: {} for name in (plan.against, *self._names)}
+        self._baseline_seconds: list[float] = []
         self._heat: list[_Entrant] = []
         self._rates: list[float] = []
         self.stages = 2 + len(self._names) * (2 + plan.rounds)
 
     def run(self) -> Figures:
-        """Raises EngineFailure if eager itself cannot run."""
+        """Raises EngineFailure if the baseline cannot run."""
         with tempfile.TemporaryDirectory(prefix="onediff-bench-") as folder, contextlib.ExitStack() as cleanup:
             self._folder = Path(folder)
-            self._eager, *entrants = [_Entrant(name, self._plan, self._folder) for name in self._figures]
-            for entrant in (self._eager, *entrants):
+            self._baseline, *entrants = [_Entrant(name, self._plan, self._folder) for name in self._figures]
+            for entrant in (self._baseline, *entrants):
                 cleanup.callback(entrant.close)
             self._on_progress("writing the weights")
-            self._facts = self._eager.do("prepare")
-            self._eager.close()
-            self._start_eager()
+            self._facts = self._baseline.do("prepare")
+            self._baseline.close()
+            self._start_baseline()
             for entrant in entrants:
                 if self._heat and not self._has_room_for(entrant.name):
                     self._run_heat()
                 self._start(entrant)
             self._run_heat()
-        self._figures[EAGER]["seconds"] = _spread(self._eager_seconds)
+        self._figures[self._plan.against]["seconds"] = _spread(self._baseline_seconds)
         rate, total, in_3x3 = max(self._rates), self._facts["operations"], self._facts["operations_in_3x3"]
         floor = {"peak_rate": rate, "seconds": total / rate, "seconds_with_winograd": (total - 0.75 * in_3x3) / rate}
         plan = {"title": self._plan.title, **dataclasses.asdict(self._plan)}
         return {**plan, **self._facts, "floor": floor, "contenders": self._figures}
 
-    def _start_eager(self) -> None:
-        self._on_progress(f"starting {EAGER}")
-        first = self._eager.do("start")
-        self._warm_up(self._eager)
-        self._figures[EAGER].update(first_seconds=first["seconds"], peak_bytes=self._eager.do("state")["peak_bytes"])
+    def _start_baseline(self) -> None:
+        self._on_progress(f"starting {self._plan.against}")
+        first = self._baseline.do("start")
+        self._warm_up(self._baseline)
+        self._figures[self._plan.against].update(
+            first_seconds=first["seconds"], peak_bytes=self._baseline.do("state")["peak_bytes"]
+        )
         if self._plan.swaps:
-            self._swapped = self._eager.do("swap")["result"]
-            self._change = _error(first["result"], self._swapped)
-            self._eager.do("reload")
+            self._swapped = self._baseline.do("swap")["result"]
+            self._unswapped = first["result"]
+            self._baseline.do("reload")
 
     def _start(self, entrant: _Entrant) -> None:
         self._on_progress(f"starting {entrant.name}")
@@ -95,6 +96,8 @@ class Race:
             figures["failure"] = 'it is not installed; run pip install ".[peers]"'
         elif entrant.name in EXPORTERS and (self._plan.on_gpu or self._plan.dtype != "fp32"):
             figures["failure"] = "it is raced only in fp32 on a CPU"
+        elif entrant.name.startswith("step-cache") and self._plan.work != IMAGE:
+            figures["failure"] = "it is raced only on a whole image"
         else:
             with self._failure_noted(entrant):
                 if entrant.name in EXPORTERS:
@@ -111,23 +114,23 @@ class Race:
     def _has_room_for(self, name: str) -> bool:
         weights = self._facts["weight_bytes"]
         if self._plan.on_gpu:
-            return bool(self._eager.do("state")["free_vram"] > 1.5 * weights + _SPARE_BYTES)
+            return bool(self._baseline.do("state")["free_vram"] > 1.5 * weights + _SPARE_BYTES)
         own = weights * (1.3 if name in (*EXPORTERS, FROZEN, TUNED) else 0.3)
         # The shared weights count as available, though every turn needs them.
         return bool(psutil.virtual_memory().available - weights > own + _SPARE_BYTES)
 
     def _run_heat(self) -> None:
         turns: dict[str, list[tuple[float, float, float]]] = {entrant.name: [] for entrant in self._heat}
-        for step in range(1, self._plan.rounds + 1) if self._heat or not self._eager_seconds else ():
-            eager = self._eager.do("call", step)
-            self._eager_seconds.append(eager["seconds"])
+        for step in range(1, self._plan.rounds + 1) if self._heat or not self._baseline_seconds else ():
+            baseline = self._baseline.do("call", step)
+            self._baseline_seconds.append(baseline["seconds"])
             for entrant in list(self._heat):
                 self._on_progress(f"timing {entrant.name}")
                 with self._failure_noted(entrant):
                     turn = entrant.do("call", step)
-                    error = _error(turn["result"], eager["result"])
-                    turns[entrant.name].append((turn["seconds"], eager["seconds"] / turn["seconds"], error))
-            self._rates.append(self._eager.do("peak_rate")["rate"])
+                    error = _error(turn["result"], baseline["result"])
+                    turns[entrant.name].append((turn["seconds"], baseline["seconds"] / turn["seconds"], error))
+            self._rates.append(self._baseline.do("peak_rate")["rate"])
         for entrant in self._heat:
             seconds, speedups, errors = zip(*turns[entrant.name], strict=True)
             worst = float(numpy.max(errors))  # unlike Python's, this keeps a NaN
@@ -141,13 +144,19 @@ class Race:
     def _finish(self, entrant: _Entrant, figures: Figures) -> None:
         state = entrant.do("state")
         figures["peak_bytes"] = state["peak_bytes"]
-        if entrant.name in ENGINES:
+        if entrant.name in MODES:
+            figures["counters"] = state["counters"]
+        elif entrant.name in ENGINES:
             figures.update(counters=state["counters"], **(entrant.do("checks") if self._plan.work == "sd15" else {}))
         if self._plan.swaps and entrant.name in EXPORTERS:
             figures["follows_a_lora"] = False  # its weights are in its own files
         elif self._plan.swaps:
             swap = entrant.do("swap")
-            figures["follows_a_lora"] = _error(swap["result"], self._swapped) < _SWAP_IS_FOLLOWED * self._change
+            if entrant.name in MODES:  # whose own error may be as large as the LoRA's effect
+                limit = _error(swap["result"], self._unswapped)
+            else:
+                limit = _SWAP_IS_FOLLOWED * _error(self._unswapped, self._swapped)
+            figures["follows_a_lora"] = _error(swap["result"], self._swapped) < limit
             figures.update(swap_seconds=swap["seconds"] - figures["seconds"]["median"], swap_compiles=swap["compiles"])
         if self._plan.restarts:
             entrant.close()

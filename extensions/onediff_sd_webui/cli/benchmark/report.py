@@ -5,25 +5,25 @@ from __future__ import annotations
 import html
 from collections.abc import Sequence
 
-from ...engines.names import EAGER
 from ..table import format_table
 from .plan import ENGINES, PEERS
 from .race import Figures
 
-_HEADINGS = ("", "Seconds", "Against eager", "Error", "Peak memory", "First result", "Warm start", "LoRA swap adds")
+_HEADINGS = ("", "Seconds", "Against {}", "Error", "Peak memory", "First result", "Warm start", "LoRA swap adds")
 _BAR_CHARACTERS = 40
 
 
 def speedups(race: Figures) -> dict[str, float]:
     """Fastest first."""
     found = {name: each["speedup"]["median"] for name, each in race["contenders"].items() if "speedup" in each}
-    return dict(sorted({EAGER: 1.0, **found}.items(), key=lambda pair: -pair[1]))
+    return dict(sorted({race["against"]: 1.0, **found}.items(), key=lambda pair: -pair[1]))
 
 
 def as_text(race: Figures) -> str:
     contenders, floor, ranking = race["contenders"], race["floor"], speedups(race)
-    rows = [_row(name, contenders[name], contenders[EAGER]) for name in ranking]
-    lines = [f"{race['title']}; {race['device']}", format_table([_HEADINGS, *rows])]
+    rows = [_row(name, contenders[name], contenders[race["against"]]) for name in ranking]
+    headings = [each.format(race["against"]) for each in _HEADINGS]
+    lines = [f"{race['title']}; {race['device']}", format_table([headings, *rows])]
     lines += [f"{name} failed: {each['failure']}" for name, each in contenders.items() if "failure" in each]
     lines.append(
         f"Floor: {race['operations'] / 1e9:.0f} GFLOP at the measured {floor['peak_rate'] / 1e9:.0f} GFLOP/s is "
@@ -37,7 +37,7 @@ def as_text(race: Figures) -> str:
     return "\n".join(lines)
 
 
-def _row(name: str, figures: Figures, eager: Figures) -> list[str]:
+def _row(name: str, figures: Figures, baseline: Figures) -> list[str]:
     def cell(key: str, form: str) -> str:
         return form.format(figures[key]) if key in figures else ""
 
@@ -47,7 +47,7 @@ def _row(name: str, figures: Figures, eager: Figures) -> list[str]:
         cell("seconds", "{0[median]:.3g} ({0[min]:.3g} to {0[max]:.3g})"),
         cell("speedup", "{0[median]:.2f}x ({0[min]:.2f} to {0[max]:.2f})"),
         cell("error", "{:.0e}"),
-        f"{peak / 2**30:.1f} GiB ({peak / eager['peak_bytes']:.2f}x)" if peak else "",
+        f"{peak / 2**30:.1f} GiB ({peak / baseline['peak_bytes']:.2f}x)" if peak else "",
         cell("first_seconds", "{:.0f} s"),
         cell("warm_start_seconds", "{:.0f} s"),
         "a rebuild" if figures.get("follows_a_lora") is False else cell("swap_seconds", "{:.2g} s"),
@@ -69,6 +69,5 @@ def as_svg(races: Sequence[Figures]) -> str:
             shapes.append(f'<text x="{left + length + 6}" y="{top}">{speedup:.2f}x</text>')
     size = f'width="{left + longest + 60}" height="{top + line}"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
-    return "\n".join(
-        [opening, "<title>Speed against eager</title>", f'<rect {size} fill="white"/>', *shapes, "</svg>\n"]
-    )
+    title = f"<title>Speed against {races[0]['against']}</title>"
+    return "\n".join([opening, title, f'<rect {size} fill="white"/>', *shapes, "</svg>\n"])

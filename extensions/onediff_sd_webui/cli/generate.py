@@ -1,0 +1,28 @@
+"""`generate`: one image from a real checkpoint, without a WebUI."""
+
+from __future__ import annotations
+
+import argparse
+import time
+
+from ..pipelines import loading
+from ..pipelines.library import compile_pipe
+from ..runtime.options import Options
+from ..runtime.reporting import stats
+from .drawing import pipeline_for
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Raises CannotLoad."""
+    pipe, given = pipeline_for(arguments)
+    options = Options(wait=True, step_cache=arguments.step_cache, int8=arguments.int8)
+    compile_pipe(pipe, backend=arguments.backend, options=options)
+    before, start = stats(), time.perf_counter()
+    with loading.explaining("the model could not make an image"):
+        (image,) = loading.draw(pipe, [arguments.seed], arguments.steps, **given)
+    seconds, after = time.perf_counter() - start, stats()
+    with loading.explaining(f"{arguments.output} cannot be written"):
+        image.save(arguments.output)
+    graphs, eager = after.graph_calls - before.graph_calls, after.eager_calls - before.eager_calls
+    print(f"Wrote {arguments.output} in {seconds:.1f} s, with recording. Graph calls: {graphs}. Eager calls: {eager}.")
+    return 0

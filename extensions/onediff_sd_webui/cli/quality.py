@@ -1,0 +1,102 @@
+"""`quality`: how far each approximate mode moves the picture, beside simply taking fewer steps in the same time."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import math
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy
+from PIL import Image
+from skimage.metrics import structural_similarity
+from tqdm import tqdm
+
+from ..pipelines import loading
+from ..pipelines.library import compile_pipe, modes_used
+from ..runtime.approximations import EXACT, STEP_CACHE_LEVELS, Modes
+from .drawing import pipeline_for
+from .sheet import contact_sheet
+from .table import format_table
+
+_PICTURES_ON_A_SHEET = 12
+_BEST_PSNR = 100.0  # for equal pictures
+_WARM_UP_STEPS = 4
+
+
+@dataclasses.dataclass
+class _Way:
+    label: str
+    steps: int
+    images: list[Image.Image]
+    seconds: float
+
+
+class _Trial:
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self._pipe, self._given = pipeline_for(arguments)
+        self._pipe.set_progress_bar_config(disable=True)
+        self._backend, self._seeds = arguments.backend, range(arguments.seeds)
+
+    def draw(self, label: str, modes: Modes, steps: int) -> _Way | None:
+        """None where the mode stayed off."""
+        compile_pipe(self._pipe, backend=self._backend, options={"wait": True, **modes._asdict()})
+        size = loading.batch_size(self._pipe)
+        batches = [self._seeds[start : start + size] for start in range(0, len(self._seeds), size)]
+        with loading.explaining("the model could not make an image"):
+            for batch in {len(each): each for each in batches}.values():
+                loading.draw(self._pipe, batch, _WARM_UP_STEPS, **self._given)
+            if modes_used(self._pipe) != modes:
+                return None
+            images, start = [], time.perf_counter()
+            for batch in tqdm(batches, desc=label, leave=False, disable=None):
+                images += loading.draw(self._pipe, batch, steps, **self._given)
+        return _Way(label, steps, images, time.perf_counter() - start)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Raises CannotLoad."""
+    trial, steps = _Trial(arguments), arguments.steps
+    exact = trial.draw("exact", EXACT, steps)
+    assert exact is not None
+    ways: list[_Way | None] = [exact]
+    for level in STEP_CACHE_LEVELS[1:]:
+        if cached := trial.draw(f"step cache, {level}", Modes(step_cache=level), steps):
+            fewer = min(steps, math.ceil(steps * cached.seconds / exact.seconds))  # the doubt goes to the rival
+            ways += [cached, trial.draw(f"exact, {fewer} steps", EXACT, fewer)]
+    ways.append(trial.draw("int8", Modes(int8=True), steps))
+    drawn = [way for way in ways if way is not None]
+    rows = [_figures(way, exact) for way in drawn]
+    cells = [
+        (row["label"], f"{row['speedup']:.2f}x", f"{row['psnr']:.1f}", f"{row['ssim']:.3f}", f"{row['worst_ssim']:.3f}")
+        for row in rows
+    ]
+    table = format_table([("", "Speed", "Mean PSNR, dB", "Mean SSIM", "Worst SSIM"), *cells])
+    print(f"{arguments.seeds} seeds, {steps} steps\n{table}", file=sys.stderr if arguments.json else sys.stdout)
+    if arguments.json:
+        print(json.dumps({"model": arguments.model, "seeds": arguments.seeds, "ways": rows}, indent=2))
+    if arguments.sheet:
+        with loading.explaining(f"{arguments.sheet} cannot be written"):
+            contact_sheet([(way.label, way.images[:_PICTURES_ON_A_SHEET]) for way in drawn]).save(arguments.sheet)
+    return 0
+
+
+def _figures(way: _Way, exact: _Way) -> dict[str, Any]:
+    psnr, ssim = likeness(way.images, exact.images)
+    figures: dict[str, Any] = {"psnr": numpy.mean(psnr), "ssim": numpy.mean(ssim), "worst_ssim": min(ssim)}
+    timed = {"steps": way.steps, "seconds": way.seconds, "speedup": exact.seconds / way.seconds}
+    return {"label": way.label, **timed, **{name: float(value) for name, value in figures.items()}}
+
+
+def likeness(images: Sequence[Image.Image], references: Sequence[Image.Image]) -> tuple[list[float], list[float]]:
+    """Each image's PSNR, and each one's SSIM."""
+    pairs = [
+        [numpy.asarray(each.convert("RGB"), float) for each in pair] for pair in zip(images, references, strict=True)
+    ]
+    errors = [float(numpy.mean((image - reference) ** 2)) for image, reference in pairs]
+    psnr = [10 * math.log10(255**2 / error) if error else _BEST_PSNR for error in errors]
+    return psnr, [float(structural_similarity(*pair, data_range=255, channel_axis=2)) for pair in pairs]

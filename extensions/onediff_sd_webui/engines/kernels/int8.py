@@ -1,0 +1,106 @@
+"""Linear layers on torch's int8 kernels, with a scale for each token and for each output, so nothing is calibrated."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ...graph.ops import Kind, define
+
+_LARGEST = 127
+_MIDDLE = 128  # oneDNN wants its inputs unsigned
+_TINY = 1e-30
+_SCALE_BYTES = 4
+
+
+class Packed(NamedTuple):
+    """A weight in oneDNN's own layout."""
+
+    values: Tensor
+    scales: Tensor
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.numel() + self.scales.nbytes
+
+
+def _scales(rows: Tensor, largest: int) -> Tensor:
+    reach = torch.maximum(rows.amax(-1, keepdim=True), -rows.amin(-1, keepdim=True))
+    return reach.float().div_(largest).clamp_min_(_TINY)
+
+
+def quantise_weight(weight: Tensor, largest: int) -> tuple[Tensor, Tensor]:
+    scales = _scales(weight, largest)
+    return (weight / scales).round_().to(torch.int8).contiguous(), scales.flatten()
+
+
+def _onednn_product(rows: Tensor, weight: Packed) -> Tensor:
+    qlinear = torch.ops.onednn.qlinear_pointwise.default
+    takes_a_flag = any(each.name == "fp32_output" for each in qlinear._schema.arguments)  # before torch 2.2
+    operands = rows, 1.0, _MIDDLE, weight.values, weight.scales, torch.zeros(len(weight.scales), dtype=torch.long)
+    result: Tensor = qlinear(*operands, None, 1.0, 0, takes_a_flag or torch.float32, "none", [], "")
+    return result
+
+
+def _pack(values: Tensor, scales: Tensor) -> Packed:
+    return Packed(torch.ops.onednn.qlinear_prepack(values, [512, values.shape[1]]), scales)
+
+
+@functools.cache
+def largest_cpu_weight() -> int:
+    """Without VNNI, a processor adds pairs of products in 16 bits, which only 7-bit weights never overflow."""
+    weight = _pack(torch.full((256, 256), _LARGEST, dtype=torch.int8), torch.ones(256, dtype=torch.float32))
+    sums = _onednn_product(torch.full((256, 256), _MIDDLE + _LARGEST, dtype=torch.uint8), weight)
+    return _LARGEST if bool((sums == 256 * _LARGEST**2).all()) else _LARGEST // 2
+
+
+def flat_weight(weight: Tensor) -> Tensor:
+    """The values and then the scales as one tensor, which can be refreshed in place under a CUDA graph."""
+    values, scales = quantise_weight(weight, _LARGEST)
+    return torch.cat([values.flatten(), scales.view(torch.int8)])
+
+
+def signed_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    rows = x.flatten(0, -2)
+    scales = _scales(rows, _LARGEST)
+    return (rows / scales).round_().to(torch.int8).contiguous(), scales
+
+
+def _flat_product(rows: Tensor, weight: Tensor) -> Tensor:
+    depth = rows.shape[1]
+    values, scales = weight.tensor_split([len(weight) // (depth + _SCALE_BYTES) * depth])
+    return torch._int_mm(rows, values.view(-1, depth).t()) * scales.view(torch.float32)
+
+
+@define(Kind.DERIVED)
+def int8_weight(weight: Tensor) -> Any:
+    return _pack(*quantise_weight(weight, largest_cpu_weight())) if weight.is_cpu else flat_weight(weight)
+
+
+@define(Kind.COMPUTE)
+def int8_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """A NaN or an infinity survives in its row's scale."""
+    if not x.is_cpu:
+        return signed_rows(x)
+    rows = x.flatten(0, -2)
+    scales = _scales(rows, _LARGEST)
+    shifted = torch.addcdiv(scales.new_full((), _MIDDLE + 0.5), rows, scales)  # the conversion then rounds down
+    return shifted.to(torch.uint8).contiguous(), scales
+
+
+@define(Kind.PRODUCT)
+def int8_linear(
+    rows: tuple[Tensor, Tensor], weight: Any, bias: Tensor | None, gated: bool, shape: Any, dtype: torch.dtype
+) -> Tensor:
+    """If `gated`, the first half of the result times the GELU of the second."""
+    values, scales = rows
+    out = _onednn_product(values, weight) if isinstance(weight, Packed) else _flat_product(values, weight)
+    out = out.mul_(scales) if bias is None else torch.addcmul(bias, out, scales, out=out)
+    if gated:
+        value, gate = out.chunk(2, -1)
+        out = functional.gelu(gate.contiguous()).mul_(value)
+    return out.to(dtype).view(shape)
