@@ -218,11 +218,11 @@ def sdxl_layout():
     return unet
 
 
-def diffusers_unet():
+def diffusers_unet(widths=(64, 128)):
     from diffusers import UNet2DConditionModel
 
     return UNet2DConditionModel(
-        block_out_channels=(64, 128),
+        block_out_channels=widths,
         down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
         up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
         layers_per_block=1,

@@ -13,6 +13,7 @@ from onediff_sd_webui.engines.cuda_device import CudaDevice
 from onediff_sd_webui.engines.inductor import client as inductor
 from onediff_sd_webui.engines.oneflow import client as oneflow
 from onediff_sd_webui.pipelines.full_size import Part
+from onediff_sd_webui.runtime import int8_trial
 
 pytestmark = pytest.mark.gpu
 TOLERANCE = 1e-2
@@ -194,3 +195,20 @@ def test_sdxl_at_1024_runs_as_a_graph_in_8_gb():
         run_steps(part, compiled_twin(part, "replay"), "replay", steps_of(part, 1024, 5))
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.parametrize("modes", [{"step_cache": "light"}, {"int8": True}])
+def test_an_approximate_mode_is_captured_and_follows_a_lora(modes, monkeypatch):
+    monkeypatch.setattr(int8_trial, "LEAST_GAIN", 0)
+    eager = diffusers_unet(widths=(64, 256)).cuda().half()
+    unet, (latents, timestep, text) = od.compile(copy.deepcopy(eager), backend="replay", options=modes), on_gpu()
+    for captures in (1 + ("step_cache" in modes), 0):
+        with counting() as moved:
+            for step in range(10):
+                inputs = latents, torch.full_like(timestep, 10.0 - step), text
+                assert error(by_graph(unet, *inputs).sample, eager(*inputs).sample) < 0.1
+        assert moved.captures == captures
+        for each in (unet, eager):
+            torch.manual_seed(1)
+            merge_a_lora(each)
+    assert modes.items() <= unet._onediff.shared.modes_used._asdict().items()

@@ -106,3 +106,14 @@ def test_the_models_own_weights_are_never_written_to():
     pipes.check()
     assert pipes.compiled.unet._onediff.shared.merged_bytes > 0
     assert torch.equal(draw(od.restore(pipes.compiled)), draw(pipes.plain))
+
+
+def test_a_weight_that_a_layer_without_the_lora_shares_is_not_merged_for_that_one(caplog):
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8))
+    model[1].weight = model[0].weight
+    small.peft.inject_adapter_in_model(small.peft.LoraConfig(r=2, target_modules=["0"]), model)
+    plain, x = copy.deepcopy(model), torch.randn(3, 8)
+    od.compile(model)(x)  # a new adapter adds nothing, so this call could not show the mistake
+    for each in (model, plain):
+        each[0].lora_B.default.weight.fill_(1)
+    assert torch.equal(model(x), plain(x)) and "both with a LoRA and without it" in caplog.text

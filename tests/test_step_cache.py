@@ -87,21 +87,30 @@ def test_full_steps_are_exact_and_the_steps_between_are_near(make, backend, step
     plain, more = make(), {"y": torch.randn(1, 24)} if make is sdxl_layout else {}
     cached, exact = od.compile(copy.deepcopy(plain), backend=backend, options=BALANCED), od.compile(plain)
     errors = [error(call(cached, step, **more), call(exact, step, **more)) for step in range(7)]
-    assert steps() == "..F..F"
-    assert max(errors[::3]) < 1e-5 < 1e-4 < min(errors[1:3]) and max(errors) < 0.5
+    assert steps() == ".F..F."
+    full, shallow = ([errors[step] for step in kind] for kind in ((0, 2, 5), (1, 3, 4, 6)))
+    assert max(full) < 1e-5 < 1e-4 < min(shallow) and max(shallow) < 0.5
 
 
 def test_features_are_extrapolated_along_the_timestep():
     sampling, given = step_cache.SamplingPass(), []
-    for step, timestep in enumerate([900.0, 850.0, 700.0, 600.0, 570.0, 400.0]):
+    for step, timestep in enumerate([900.0, 850.0, 700.0, 600.0, 570.0, 400.0, 380.0]):
         track = sampling.follow(step_cache.Call(None, noise(0) + step * noise(1) / 9, torch.tensor(timestep), []), None)
         given.append(sampling.features(track, 3))
         if given[-1] is None:
-            sampling.keep(track, torch.tensor(2 * timestep))
-    assert [None if each is None else round(float(each)) for each in given] == [None, 1800, 1800, None, 1140, 800]
+            sampling.keep(track, torch.tensor(timestep**2 / 100))
+    assert [None if each is None else round(float(each)) for each in given] == [
+        None,
+        8100,
+        None,
+        3300,
+        2820,
+        None,
+        1444,
+    ]
 
 
-@pytest.mark.parametrize(("level", "pattern"), [("light", ".F.F.F.F"), ("strong", "...F...F"), ("off", "")])
+@pytest.mark.parametrize(("level", "pattern"), [("light", ".F.F.F.F"), ("strong", ".F....F."), ("off", "")])
 def test_the_levels(level, pattern, steps):
     unet = od.compile(ldm_unet(model_channels=32), options={"step_cache": level})
     for step in range(9):
@@ -129,7 +138,7 @@ def test_calls_that_take_turns_keep_their_own_features(others, unet, steps):
     for step in range(5):
         for expected, each in zip(alone, ({}, others), strict=True):
             assert torch.equal(call(unet, step, **each), expected[step])
-    assert steps() == "FF....FF.."
+    assert steps() == "FF..FF...."
 
 
 def test_threads_keep_their_own_features(unet):
@@ -159,10 +168,10 @@ def test_too_many_tiles_turn_it_off(unet, steps, caplog):
 @pytest.mark.parametrize(
     ("scheduler", "pattern"),
     [
-        ("EulerDiscrete", "F..F..F..F.."),
-        ("DPMSolverMultistep", "F..F..F..F.."),
-        ("HeunDiscrete", "F.." * 7 + "F."),
-        ("KDPM2Discrete", "F.." * 7 + "F."),
+        ("EulerDiscrete", "F.F..F..F..F"),
+        ("DPMSolverMultistep", "F.F..F..F..F"),
+        ("HeunDiscrete", "F." + "F.." * 7),
+        ("KDPM2Discrete", "F." + "F.." * 7),
         ("EulerAncestralDiscrete", "F" * 12),
     ],
 )
@@ -175,6 +184,21 @@ def test_samplers_in_a_pipeline(scheduler, pattern, steps, caplog):
     assert steps() == pattern
     assert ("fresh noise" in caplog.text) == ("." not in pattern)
     assert error(image, draw(plain, num_inference_steps=12)) < (0.5 if "." in pattern else 2e-4)
+
+
+@pytest.mark.parametrize("fresh", [0, 0.7])
+def test_fresh_noise_is_seen_beside_an_inpainting_models_constant_channels(fresh):
+    sampling, shallow_steps = step_cache.SamplingPass(), 0
+    latents = noise(0)
+    for step in range(6):
+        latents = (1 - fresh**2) ** 0.5 * latents + fresh * noise(10 + step) + 0.05 * noise(1)
+        given = torch.cat([latents, 3 * noise(2)], 1)
+        track = sampling.follow(step_cache.Call(None, given, torch.tensor(900.0 - step), []), None)
+        if sampling.features(track, 3) is None:
+            sampling.keep(track, given)
+        else:
+            shallow_steps += 1
+    assert (shallow_steps, sampling.is_noisy) == ((0, True) if fresh else (3, False))
 
 
 def test_a_pipelines_next_image_starts_afresh_even_where_the_last_one_ended(steps):

@@ -74,11 +74,19 @@ def test_saving_the_folder_changes_nothing_unless_it_can_be_used(webui, tmp_path
     assert json.loads((tmp_path / "config.json").read_text())[settings.CACHE_FOLDER] == f"{tmp_path}/mine"
 
 
+def test_the_infotext_names_only_the_modes_that_ran(webui):
+    exact = webui.generate("OneDiff", **SMALL)
+    fast = webui.generate("OneDiff", [{"step_cache": "light", "int8": True}], **SMALL)
+    assert fast.infotext == {**exact.infotext, "OneDiff step cache": "light"}
+    assert not torch.equal(fast.image, exact.image) and "int8 is off because" in fast.comments[0]
+    assert torch.equal(webui.generate("OneDiff", **SMALL).image, exact.image)
+
+
 def test_picked_loras_give_what_their_tags_give(webui):
     api = webui.api()
     typed = webui.generate("OneDiff", prompt="<lora:A:0.3> <lora:B:0.1>", **SMALL)
     webui.generate("OneDiff", **SMALL)
-    controls = [True, "replay", "A", 0.3, "None", 1, "B", 0.1, *["None", 1] * 3]
+    controls = [True, "replay", "A", 0.3, "None", 1, "B", 0.1, *["None", 1] * 3, "off", False]
     picked = webui.generate("OneDiff", controls, is_api=False, **SMALL)
     assert torch.equal(picked.image, typed.image)
     assert picked.infotext["OneDiff LoRAs"] == "<lora:A:0.3> <lora:B:0.1>"

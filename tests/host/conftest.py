@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from playwright.sync_api import sync_playwright
 
 pytest.register_assert_rewrite("real_webui")
 
@@ -65,3 +66,12 @@ def launch(folder, tmp_path_factory, request):
 def webui(launch):
     with launch() as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def browser(folder):
+    program = shutil.which("chromium") or shutil.which("google-chrome")
+    if program is None:
+        pytest.skip("Chromium is not on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)

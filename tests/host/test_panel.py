@@ -7,22 +7,13 @@ import shutil
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from real_webui import is_forge
 
 pytestmark = pytest.mark.host
 MARKUP = "<img src=x onerror=window.injected=1>"
 ODD_LORA = "a&amp;b <i"
 expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser(folder):
-    program = shutil.which("chromium") or shutil.which("google-chrome")
-    if program is None:
-        pytest.skip("Chromium is not on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
 
 
 @pytest.fixture(scope="module")

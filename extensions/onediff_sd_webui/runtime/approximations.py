@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 OFF = "off"
-STEPS_PER_FULL_STEP = {OFF: 1, "light": 2, "balanced": 3, "strong": 4}
+STEPS_PER_FULL_STEP = {OFF: 1, "light": 2, "balanced": 3, "strong": 5}
 STEP_CACHE_LEVELS = tuple(STEPS_PER_FULL_STEP)
 
 

@@ -5,6 +5,7 @@ So adapters, ranks and strengths are no part of any graph, and cost nothing on e
 
 from __future__ import annotations
 
+import collections
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import CodeType, FrameType
@@ -15,6 +16,8 @@ from torch import Tensor, nn
 from torch._utils import _flatten_dense_tensors
 from torch.nn import functional
 
+from ..graph.nodes import Ineligible, is_weight
+from ..graph.record import Recording
 from .derived import sample_of, state_of
 
 _PEFT = "peft.tuners.lora.layer"
@@ -41,8 +44,15 @@ class Collector:
     """Notes, during a recording, what each LoRA layer adds at the moment of its call."""
 
     def __init__(self, slot_of: Callable[[Tensor], int | None], has_room: bool) -> None:
-        self.updates: dict[int, tuple[Update, ...]] = {}
+        self._updates: dict[int, tuple[Update, ...]] = {}
+        self._calls: collections.Counter[int] = collections.Counter()
         self._slot_of, self._has_room = slot_of, has_room
+
+    def updates_for(self, recording: Recording) -> Updates:
+        for slot, weight in zip(recording.weight_slots, filter(is_weight, recording.graph.nodes), strict=True):
+            if slot in self._updates and len(weight.users) > self._calls[slot]:
+                raise Ineligible("it uses a weight both with a LoRA and without it")
+        return self._updates
 
     def plain_call(self, frame: FrameType) -> tuple[Any, tuple[Any, ...]] | None:
         """The torch call that stands for this forward. None where it must be recorded as it runs."""
@@ -59,8 +69,9 @@ class Collector:
             for name in names
         ]
         slot, updates = self._slot_of(base.weight), tuple(Update(*each) for each in found)
-        if slot is None or any(None in each for each in found) or self.updates.setdefault(slot, updates) != updates:
+        if slot is None or any(None in each for each in found) or self._updates.setdefault(slot, updates) != updates:
             return None
+        self._calls[slot] += 1
         if isinstance(base, nn.Linear):
             return functional.linear, (x, base.weight, base.bias)
         return torch.conv2d, (x, base.weight, base.bias, base.stride, base.padding, base.dilation, base.groups)

@@ -51,6 +51,11 @@ class CompiledModel:
         return [variant for region in regions for variant in region.variants]
 
     def attach(self) -> None:
+        self._attach_all()
+        for region in self._regions.values():
+            region.wake()
+
+    def _attach_all(self) -> None:
         self.shared.derived.fit_to(list(self.module.parameters()))
         parts = {self.module: self.name} if self._whole else {}
         parts.update({block: f"{self.name}.{path}" for path, block in _blocks(self.module, "")})
@@ -70,7 +75,7 @@ class CompiledModel:
         """Attached for a while, and afterwards nothing of it is on the module."""
         vars(self.module)[ATTRIBUTE] = self
         try:
-            self.attach()
+            self._attach_all()
             yield
         finally:
             self.detach()
@@ -100,7 +105,7 @@ class CompiledModel:
         return f"its forward was replaced ({describe_callable(self.shared.host, current)})"
 
     def _attach(self, module: nn.Module, region: Region) -> None:
-        region.wake()
+        region.active = True
         current = vars(module).get("forward")
         if current is region:
             return

@@ -25,7 +25,7 @@ from .approximations import EXACT
 from .assembly import Assembly, Example
 from .forwards import StandIn, is_own_forward
 from .guards import Guards
-from .low_rank import Collector, Updates, has_room_for_copies
+from .low_rank import Collector, has_room_for_copies
 from .observer import Observer
 from .reporting import count
 from .shared import Shared
@@ -191,7 +191,6 @@ class Region(StandIn):
 
     def wake(self) -> None:
         """Whatever made the region rest may be gone by now."""
-        self.active = True
         self._fruitless, self._rest = 0, (0, Ineligible())
 
     def forget(self) -> None:
@@ -255,7 +254,7 @@ class Region(StandIn):
         with no_garbage_collection(), _all_regions_eager(), recorder.listening(), observer.observing():
             expected = self.__wrapped__(*args, **kwargs)
         try:
-            variant, result = self._build(call, recorder, loras.updates, expected)
+            variant, result = self._build(call, recorder, loras, expected)
         except Exception as error:
             refusal = _failure(error)
         else:
@@ -277,7 +276,7 @@ class Region(StandIn):
         self.shared.count_eager_call(self.name, refusal, quietly=is_settling)
         return expected
 
-    def _build(self, call: _Call, recorder: Recorder, updates: Updates, expected: Any) -> tuple[Variant, Any]:
+    def _build(self, call: _Call, recorder: Recorder, loras: Collector, expected: Any) -> tuple[Variant, Any]:
         guards = self._current_guards()
         if guards.written_to():
             self._variants.clear()
@@ -297,6 +296,7 @@ class Region(StandIn):
             raise _Unsettled("eager's own result holds NaN or infinity, so no graph can be verified")
         if not self.shared.derived.model_bytes:  # a function's
             self.shared.derived.fit_to(reachable)
+        updates = loras.updates_for(recording)
         if not updates:
             self.shared.merged.pop(self.name, None)
         binding = Binding(self.name, recording.weight_slots, updates, outline)

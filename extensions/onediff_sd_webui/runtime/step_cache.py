@@ -20,6 +20,7 @@ MAX_TRACKS = 6  # cond and uncond apart, AND prompts, and prompts that alternate
 _LEAST_LIKENESS = 0.5  # the cosine between one image's latents on two steps; unrelated noise gives 0
 _LEAST_LIKENESS_ON_STEP_TWO = 0.9
 _MOST_NEWS = 0.95  # the share of a step's change that the step before does not foretell; fresh noise gives 1
+_FIRST_GAP = 2  # short, since one full step alone shows no trend
 _FARTHEST_AHEAD = 2.0  # in distances between the last two full steps
 
 
@@ -46,7 +47,7 @@ class Track:
     first_step: int
     last_step: int
     calls_since_full: int = 0
-    features: list[_Features] = dataclasses.field(default_factory=list)  # the last two that were computed
+    features: list[_Features] = dataclasses.field(default_factory=list)  # the last three that were computed
 
 
 class SamplingPass:
@@ -88,19 +89,16 @@ class SamplingPass:
         if _has_fresh_noise(track.latents):  # which stale features would leave in the picture
             self._noisy_steps.add(self._step)
             return None
-        before, last = track.features[0], track.features[-1]
         track.calls_since_full += 1  # a second-order sampler makes two calls for a timestep
-        if max(track.calls_since_full, self._step - last.step) >= steps_per_full_step:
+        gap = steps_per_full_step if len(track.features) > 1 else _FIRST_GAP
+        if max(track.calls_since_full, self._step - track.features[-1].step) >= gap:
             return None
-        if before.step == last.step:
-            return last.values
-        ahead = min(_FARTHEST_AHEAD, (self._timestep - last.timestep) / (last.timestep - before.timestep))
-        return torch.lerp(before.values, last.values, 1 + ahead)
+        return _extrapolate(track.features, self._timestep)
 
     def keep(self, track: Track, features: Tensor) -> None:
         track.calls_since_full = 0
         earlier = [each for each in track.features if each.step < self._step]
-        track.features = [*earlier[-1:], _Features(features, self._step, self._timestep)]
+        track.features = [*earlier[-2:], _Features(features, self._step, self._timestep)]
 
     def _start(self) -> None:
         self._tracks: list[Track] = []
@@ -126,6 +124,19 @@ class SamplingPass:
         return self._tracks[-1]
 
 
+def _extrapolate(known: Sequence[_Features], timestep: float) -> Tensor:
+    """Along the polynomial through them, in Lagrange's form."""
+    last = known[-1]
+    if len(known) == 1:
+        return last.values
+    timestep = max(timestep, last.timestep - _FARTHEST_AHEAD * (known[-2].timestep - last.timestep))
+    total = last.values.clone()
+    for point in known[:-1]:  # as differences, which half precision holds better
+        others = (each.timestep for each in known if each is not point)
+        total.add_(point.values - last.values, alpha=math.prod((timestep - t) / (point.timestep - t) for t in others))
+    return total
+
+
 def _schedule_of(timestep: Tensor) -> Hashable:
     """`for t in timesteps` gives views, and diffusers makes a new `timesteps` for each image."""
     storage = timestep.untyped_storage()
@@ -140,6 +151,10 @@ def _likeness(before: Tensor, now: Tensor) -> float:
 
 def _has_fresh_noise(latents: Sequence[Tensor]) -> bool:
     """Whether the sampler added some, as ancestral and SDE samplers do. The scale of the latents says nothing."""
+    moves = latents[-1] != latents[0]  # unlike an inpainting model's mask and image
+    if not moves.any():
+        return False
+    latents = [each * moves for each in latents]
     if len(latents) < 3:
         return _likeness(latents[0], latents[-1]) < _LEAST_LIKENESS_ON_STEP_TWO
     oldest, last, now = (each.flatten(1) for each in latents)
