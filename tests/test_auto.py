@@ -12,14 +12,14 @@ from onediff_sd_webui.runtime.variant import Variant
 @pytest.fixture
 def seconds(monkeypatch):
     """By engine. Its key "timings" counts the measurements."""
-    table, ran, call = {"eager": 1.0, "replay": 1.0, "timings": 0}, [], Variant.__call__
+    table, ran, call = {"eager": 1.0, "replay": 1.0, "timings": 0}, [], Variant.outputs
 
     def timed(work, _inputs):
         ran[:] = ["eager"]
         table["timings"] += 1
         return work(), table[ran[-1]]
 
-    monkeypatch.setattr(Variant, "__call__", lambda self, *args: ran.append(self.engine_name) or call(self, *args))
+    monkeypatch.setattr(Variant, "outputs", lambda self, *args: ran.append(self.engine_name) or call(self, *args))
     for module in (timing, region):
         monkeypatch.setattr(module, "timed", timed)
     monkeypatch.setattr(timing, "CLEAR_RATIO", 1.25)
