@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
-from torch import nn
+from torch import distributed, nn
 
 from ..cache.folder import cache_folder
 from ..engines.names import AUTO, backend_named
@@ -23,7 +23,7 @@ Target = TypeVar("Target", bound=Callable[..., Any])
 
 
 class _Forward(Region):
-    """A module's bound `forward`. Where the whole cannot be a graph, its blocks are compiled for the call's length."""
+    """A module's bound `forward`. Among several ranks it often holds collectives, so there it falls back on blocks."""
 
     __slots__ = ("blocks",)
 
@@ -33,6 +33,8 @@ class _Forward(Region):
 
     def _fall_back(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         assert self.module is not None
+        if not (distributed.is_available() and distributed.is_initialized()):
+            return self.__wrapped__(*args, **kwargs)
         with self._lock:
             if CompiledModel.of(self.module) is not None:
                 return self.__wrapped__(*args, **kwargs)
