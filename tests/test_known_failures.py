@@ -110,7 +110,8 @@ def test_what_eager_rejects_raises_eagers_own_error(spoil):
 
 def test_weights_on_the_meta_device_under_sequential_offload(caplog):
     pipe, plain = small.pair(small.sd15())
-    accelerate.cpu_offload(pipe.unet, torch.device("cpu"))  # as `enable_sequential_cpu_offload` does for a GPU
+    for model in (pipe.text_encoder, pipe.unet, pipe.vae):
+        accelerate.cpu_offload(model, torch.device("cpu"))  # as `enable_sequential_cpu_offload` does for a GPU
     assert pipe.unet.conv_in.weight.is_meta
     with counting() as moved:
         assert error(draw(pipe), draw(plain)) < 1e-5
