@@ -59,9 +59,10 @@ def test_controlnet(webui):
 
 
 def test_the_step_cache_and_its_notice_under_controlnet(webui):
-    cached = {"script_args": [{"step_cache": "balanced"}], "steps": 5, "sampler_name": "DPM++ 2M"}
+    cached = {"script_args": [{"step_cache": "balanced"}], "steps": 20, "sampler_name": "DPM++ 2M"}
     first, again = webui.compiled(**cached), webui.compiled(**cached)
-    assert (first.calls, first.latent_error(again)) == ((6, 0), 0) and "OneDiff step cache: balanced" in first.infotext
+    assert (first.calls, first.latent_error(again), first.comments) == ((21, 0), 0, "")
+    assert "OneDiff step cache: balanced" in first.infotext
     assert 1e-4 < first.latent_error(webui.compiled(**{**cached, "script_args": []})) < 0.5
     names = webui.client.get("/controlnet/model_list").json()["model_list"]
     units = control_units({"module": "None", "model": next(n for n in names if "control" in n)})

@@ -15,7 +15,7 @@ def test_it_gives_a_working_extension_and_changes_no_package(launch, browser):
         freeze = [python_of(webui.folder), "-m", "pip", "freeze", "--all"]
         before = subprocess.check_output(freeze)
         shutil.rmtree(webui.data / "extensions/onediff")
-        webui.restart()
+        webui.restart("--api", "--enable-insecure-extension-access")  # --server-name locks the tab, even on loopback
         assert webui.client.get("/onediff/v1/status").status_code == 404
 
         page = browser.new_page()

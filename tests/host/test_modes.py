@@ -38,11 +38,12 @@ def test_the_second_image_of_a_job_is_as_it_would_be_alone(webui):
 
 
 def test_a_refiner_gets_no_features_of_the_base_model(webui):
-    errors = [
-        webui.compiled(**{**CACHED, **job}).latent_error(webui.compiled(**{**EXACT, **job}))
-        for job in ({"steps": 2}, {"steps": 2, "refiner_checkpoint": "sd1.ckpt", "refiner_switch_at": 0.5})
-    ]
-    assert errors[1] < 1e-5 < 1e-3 < errors[0]  # without the refiner, the second step is shallow
+    def error(**refiner):
+        job = {"steps": 2, "scheduler": "Karras", **refiner}
+        return webui.compiled(**{**CACHED, **job}).latent_error(webui.compiled(**{**EXACT, **job}))
+
+    with webui.setting(sigma_min=12):  # two steps so close that the second is shallow
+        assert error(refiner_checkpoint="sd1.ckpt", refiner_switch_at=0.02) < 1e-5 < 1e-3 < error()
 
 
 def test_with_an_ancestral_sampler_it_is_off_and_says_so(webui):
