@@ -22,7 +22,10 @@ from .structure import Outline, rebuild
 from .timing import Timing
 
 _CROWDED = f"the step cache is off because a step has over {step_cache.MAX_TRACKS} calls, as with tiles"
-_NOISY = "the step cache is off because the sampler adds fresh noise; choose one that is neither ancestral nor SDE"
+_NOISY = (
+    "the step cache is off because the sampler adds fresh noise, or its steps are too large; "
+    "choose one that is neither ancestral nor SDE, with about 20 steps"
+)
 
 
 class Binding(NamedTuple):
