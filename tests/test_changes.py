@@ -281,6 +281,17 @@ def test_a_replaced_weight_is_not_kept_alive():
     assert old() is None
 
 
+def test_nothing_stays_derived_from_a_weight_that_the_host_keeps_as_a_backup():
+    net, x = od.compile(Net()), net_input()
+    before, held, backup = by_graph(net, x), net._onediff.shared.derived.bytes_held, conv(net).weight
+    conv(net).weight = nn.Parameter(backup * 2)
+    assert error(by_graph(net, x), before) > 0.01
+    assert net._onediff.shared.derived.bytes_held == held > 0
+    conv(net).weight = backup
+    assert torch.equal(by_graph(net, x), before)
+    assert net._onediff.shared.derived.bytes_held == held
+
+
 def test_derived_weights_keep_to_their_budget_and_the_result_stays(monkeypatch):
     net, x = Net(), net_input()
     one_layer = 36 * 64 * 64 * 4

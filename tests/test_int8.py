@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 from torch import nn
@@ -64,6 +65,14 @@ def test_it_is_near_eager_and_a_lora_quantises_again_without_a_compile(backend, 
     assert (moved.recordings, moved.compiles) == (0, 0)
     assert error(after, plain(*given)) < error(before, plain(*given)) / 2
     assert error(by_graph(od.compile(unet, backend=backend), *given), plain(*given)) < 1e-5  # not int8's cache entry
+
+
+def test_a_layer_under_a_peft_lora_is_held_in_int8_once():
+    net, x = od.compile(nn.Sequential(nn.Linear(256, 512)), options=INT8), torch.randn(1, 64, 256)
+    before, held = by_graph(net, x), int8_bytes(net)
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["0"], init_lora_weights=False), net)
+    assert error(by_graph(net.eval(), x), before) > 0.1
+    assert int8_bytes(net) == held > 0
 
 
 def test_the_layers_of_the_text_and_the_timestep_stay_in_floating_point():

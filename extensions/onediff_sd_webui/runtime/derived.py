@@ -47,6 +47,9 @@ class _Entry:
     def is_current(self) -> bool:
         return [state_of(source()) for source in self.sources] == self.states
 
+    def comes_from(self, ids: set[int]) -> bool:
+        return any(id(source()) in ids for source in self.sources)
+
     def doubts(self, wanted: Wanted, version: Hashable) -> Pairs:
         """A write through `.data`, or to an inference tensor, shows in nothing but the values."""
         vouched_for = version is not None and version == self.sampled_at
@@ -59,6 +62,7 @@ class DerivedWeights:
         self.model_bytes = 0
         self.lock = threading.RLock()  # values are refreshed in place, so whoever reads them holds it
         self._entries: dict[Hashable, _Entry] = {}  # the least recently used first
+        self._ids_in_use: dict[str, list[int]] = {}  # by region
         self._stream: Any = None
 
     @property
@@ -71,6 +75,15 @@ class DerivedWeights:
 
     def fit_to(self, weights: Sequence[Tensor]) -> None:
         self.model_bytes = sum(weight.nbytes for weight in weights)
+
+    def drop_replaced(self, region: str, tensors: Sequence[Tensor]) -> None:
+        """A replaced weight may live on, as Forge's backup or beneath a merged LoRA, and would hold its values."""
+        ids = list(map(id, tensors))
+        with self.lock:
+            before, self._ids_in_use[region] = self._ids_in_use.get(region, ids), ids
+            if before != ids:
+                replaced = set(before).difference(ids)
+                self._entries = {key: each for key, each in self._entries.items() if not each.comes_from(replaced)}
 
     def fetch(self, wanted: Sequence[Wanted], version: Hashable, question: Pairs) -> tuple[list[Tensor | None], bool]:
         """Each value, or None where it does not fit and its kernel must do without.

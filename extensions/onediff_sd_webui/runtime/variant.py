@@ -89,6 +89,7 @@ class Variant:
         program, version = self.engine.program, self._shared.host.weights_version()
         if self._binding.updates:
             reachable = self._shared.merged[self._binding.region].put_into(reachable, self._binding.updates)
+        self._shared.derived.drop_replaced(self._binding.region, reachable)
         weights = list(map(reachable.__getitem__, self._binding.weight_slots))
         wanted = [
             Wanted(each.op, [inputs[i] for i in each.inputs], [weights[i] for i in each.weights], each.bytes)
