@@ -110,6 +110,22 @@ def test_without_vnni_no_sum_overflows():
     assert python(code, env={"ONEDNN_MAX_CPU_ISA": "AVX2"}).communicate()[0].split() == ["63", "512", "512"]
 
 
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_without_vnni_a_wide_layer_gives_the_same_in_bands(monkeypatch, gated, has_bias):
+    monkeypatch.setattr(int8, "largest_cpu_weight", lambda: 63)
+    x, layer = torch.randn(2, 20, 256), nn.Linear(256, 2560, bias=has_bias)
+    banded = int8.int8_weight(layer.weight)
+    monkeypatch.setattr(int8, "_WIDE", 2561)
+    whole = int8.int8_weight(layer.weight)
+    assert isinstance(banded, int8.Banded) and isinstance(whole, int8.Packed) and banded.nbytes == whole.nbytes
+    actual, expected = (
+        int8.int8_linear(int8.int8_rows(x), weight, layer.bias, gated, (2, 20, -1), x.dtype)
+        for weight in (banded, whole)
+    )
+    torch.testing.assert_close(actual, expected)
+
+
 def test_the_gpus_kernels_on_a_cpu(monkeypatch):
     monkeypatch.setattr(
         torch, "_int_mm", lambda left, right: left.int() @ right.int()

@@ -15,6 +15,7 @@ _LARGEST = 127
 _MIDDLE = 128  # oneDNN wants its inputs unsigned
 _TINY = 1e-30
 _SCALE_BYTES = 4
+_WIDE, _BANDS = 2560, 4
 
 
 class Packed(NamedTuple):
@@ -26,6 +27,14 @@ class Packed(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.values.numel() + self.scales.nbytes
+
+
+class Banded(tuple[Packed, ...]):
+    """A wide weight, split by its outputs: without VNNI, narrower products and temporaries save a fifth of the time."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(band.nbytes for band in self)
 
 
 def _scales(rows: Tensor, largest: int) -> Tensor:
@@ -76,9 +85,33 @@ def _flat_product(rows: Tensor, weight: Tensor) -> Tensor:
     return torch._int_mm(rows, values.view(-1, depth).t()) * scales.view(torch.float32)
 
 
+def _linear(rows: tuple[Tensor, Tensor], weight: Packed | Tensor, bias: Tensor | None) -> Tensor:
+    values, scales = rows
+    out = _onednn_product(values, weight) if isinstance(weight, Packed) else _flat_product(values, weight)
+    return out.mul_(scales) if bias is None else torch.addcmul(bias, out, scales, out=out)
+
+
+def _banded_linear(rows: tuple[Tensor, Tensor], weight: Banded, bias: Tensor | None, gated: bool) -> Tensor:
+    def band(index: int) -> Tensor:
+        return _linear(rows, weight[index], None if bias is None else bias.chunk(_BANDS)[index])
+
+    if not gated:
+        return torch.cat([band(index) for index in range(_BANDS)], -1)
+    half = _BANDS // 2
+    out = rows[1].new_empty(len(rows[1]), half * len(weight[0].scales))
+    for index, columns in enumerate(out.chunk(half, -1)):
+        torch.mul(band(index), functional.gelu(band(half + index)), out=columns)
+    return out
+
+
 @define(Kind.DERIVED)
 def int8_weight(weight: Tensor) -> Any:
-    return _pack(*quantise_weight(weight, largest_cpu_weight())) if weight.is_cpu else flat_weight(weight)
+    if not weight.is_cpu:
+        return flat_weight(weight)
+    largest = largest_cpu_weight()
+    if largest == _LARGEST or len(weight) < _WIDE or len(weight) % _BANDS:
+        return _pack(*quantise_weight(weight, largest))
+    return Banded(_pack(*quantise_weight(band, largest)) for band in weight.chunk(_BANDS))
 
 
 @define(Kind.COMPUTE)
@@ -97,9 +130,9 @@ def int8_linear(
     rows: tuple[Tensor, Tensor], weight: Any, bias: Tensor | None, gated: bool, shape: Any, dtype: torch.dtype
 ) -> Tensor:
     """If `gated`, the first half of the result times the GELU of the second."""
-    values, scales = rows
-    out = _onednn_product(values, weight) if isinstance(weight, Packed) else _flat_product(values, weight)
-    out = out.mul_(scales) if bias is None else torch.addcmul(bias, out, scales, out=out)
+    if isinstance(weight, Banded):
+        return _banded_linear(rows, weight, bias, gated).to(dtype).view(shape)
+    out = _linear(rows, weight, bias)
     if gated:
         value, gate = out.chunk(2, -1)
         out = functional.gelu(gate.contiguous()).mul_(value)
