@@ -26,7 +26,12 @@ FLAGS = """--skip-torch-cuda-test --no-hashing --skip-prepare-environment --skip
     --server-name 127.0.0.1"""
 A1111_FLAGS = "--use-cpu all --no-half --precision full --opt-sdp-attention --do-not-download-clip"
 FORGE_FLAGS = "--always-cpu --all-in-fp32 --attention-pytorch"
-ENVIRONMENT = {"GRADIO_ANALYTICS_ENABLED": "False", "HF_HUB_OFFLINE": "1", "COMMANDLINE_ARGS": ""}
+ENVIRONMENT = {
+    "GRADIO_ANALYTICS_ENABLED": "False",
+    "HF_HUB_OFFLINE": "1",
+    "COMMANDLINE_ARGS": "",
+    "PYTHONUNBUFFERED": "1",
+}
 
 
 def python_of(folder):
@@ -134,20 +139,23 @@ class WebUI:
             )
         self.client = httpx.Client(base_url=self.url, timeout=3600, auth=auth, trust_env=False)
         self.client.headers["Connection"] = "close"  # the WebUI drops the connection after an error
-        self._wait_for_a_load_other_than(None)
+        self._wait_for_start(1)
 
     def reload_ui(self):
-        load = self.client.get("/probe/load").json()
+        starts = self._starts()
         with contextlib.suppress(httpx.TransportError):
             self.client.post("/probe/reload-ui")
-        self._wait_for_a_load_other_than(load)
+        self._wait_for_start(starts + 1)
 
-    def _wait_for_a_load_other_than(self, previous):
+    def _starts(self):
+        return self.log.read_bytes().count(b"Startup time:")
+
+    def _wait_for_start(self, number):
+        """The log comes first, because a request crashes a WebUI that is still adding its middleware."""
         deadline = time.monotonic() + 300
         while self._process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(httpx.TransportError):
-                response = self.client.get("/probe/load", timeout=5)
-                if response.status_code == 200 and response.json() != previous:
+                if self._starts() >= number and self.client.get("/probe/ready", timeout=5).status_code == 200:
                     return
             time.sleep(0.5)
         self.stop()

@@ -7,7 +7,6 @@ import functools
 import gc
 import inspect
 import sys
-import uuid
 from types import SimpleNamespace
 
 import gradio
@@ -16,7 +15,6 @@ import psutil
 import torch
 from modules import devices, script_callbacks, scripts, shared
 
-LOAD = uuid.uuid4().hex
 latest = {"latents": torch.zeros(0), "p": SimpleNamespace(comments={}), "wish": ""}
 
 
@@ -239,7 +237,7 @@ def add_routes(_demo, app):
     app.add_api_route("/probe/memory", memory)
     app.add_api_route("/probe/job-wrappers", job_wrappers)
     app.add_api_route("/probe/fp16", has_fp16)
-    app.add_api_route("/probe/load", lambda: LOAD)
+    app.add_api_route("/probe/ready", lambda: True)
     app.add_api_route("/probe/reload-ui", shared.state.request_restart, methods=["POST"])
 
 
