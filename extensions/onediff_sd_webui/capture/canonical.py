@@ -33,6 +33,7 @@ _CASTS = _names(
     "to type type_as float half bfloat16 double long int bool cpu cuda as_tensor contiguous clone detach alias data"
 )
 _PERMUTES = _names("permute transpose t T mT movedim swapaxes")
+_READS = _names("item tolist __bool__ __int__ __index__")
 _FILLS = _names("copy_ fill_ zero_ __setitem__")
 _UNFILLED = {torch.empty: "torch.zeros", torch.empty_like: "torch.zeros_like", Tensor.new_empty: "Tensor.new_zeros"}
 _RANDOM = ("rand", "normal", "uniform", "bernoulli", "multinomial", "poisson")
@@ -58,7 +59,9 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def reads_metadata(function: Any, result: Any) -> bool:
-    return not isinstance(result, Tensor) and name_of(function) in _METADATA
+    """A comparison with a text or with None gives no tensor, and depends on no value."""
+    is_a_mismatch = result is NotImplemented or name_of(function) in ("__eq__", "__ne__")
+    return not isinstance(result, Tensor) and (is_a_mismatch or name_of(function) in _METADATA)
 
 
 def only_asks_for_metadata(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -80,7 +83,7 @@ def pure_op(function: Any) -> Op | None:
 
 @functools.lru_cache(maxsize=4096)
 def is_unknown_op(function: Any) -> bool:
-    """Whether it makes tensors in a way that no graph can hold, so that it has to be a hole."""
+    """Whether it makes tensors in a way that no graph can hold."""
     name = name_of(function)
     if is_another_librarys(function):
         return True
@@ -93,6 +96,16 @@ def is_unknown_op(function: Any) -> bool:
     return in_python or bool(schemas.returns_tensors(name))
 
 
+def has_to_be_a_hole(function: Any, args: tuple[Any, ...]) -> bool:
+    """Also if whole numbers or truth values, such as a mask's length, reach Python or decide a shape."""
+    name = name_of(function)
+    if name in _READS and args and isinstance(args[0], Tensor):
+        return not (args[0].is_floating_point() or args[0].is_complex())
+    if name in ("__getitem__", "__setitem__"):
+        return next(_masks_and_bounds(args[1:2]), None) is not None
+    return is_unknown_op(function)
+
+
 def is_another_librarys(function: Any) -> bool:
     """Their ops also reach the recorder, and may share a name with one of torch's."""
     qualified = function._schema.name if hasattr(function, "_schema") else getattr(function, "_qualified_op_name", None)
@@ -100,7 +113,7 @@ def is_another_librarys(function: Any) -> bool:
 
 
 def is_random(function: Any) -> bool:
-    return name_of(function).startswith(_RANDOM)
+    return name_of(function).startswith(_RANDOM) and name_of(function) != "normalize"
 
 
 def is_cast(function: Any) -> bool:
@@ -160,6 +173,8 @@ def _pure(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any
         if name == "embedding" and kwargs.get("max_norm") is not None:
             raise Ineligible("it writes to an embedding table (max_norm)")
         return Call(LISTED[function], args, kwargs)
+    if function is torch.as_tensor and next(tensors_in((args, kwargs)), None) is None:
+        return Call(OPS["torch.tensor"], args[:1], {"dtype": result.dtype, "device": result.device})
 
     if args and isinstance(args[0], Tensor) and _is_torchs_own(function):
         x, others = args[0], (args[1:], kwargs)
@@ -282,9 +297,17 @@ def _attention(
 ) -> Call:
     if dropout_p > 0:
         raise Ineligible("it draws random numbers (attention dropout); call eval() first")
-    if enable_gqa:
-        raise Ineligible("it uses grouped-query attention, which graphs do not support")
+    if enable_gqa and key.shape[-3] != query.shape[-3]:
+        return _call("grouped_attention", query, key, value, attn_mask, is_causal, scale)
     return _call("attention", query, key, value, attn_mask, is_causal, scale)
+
+
+def _as_complex(input: Tensor) -> Call:
+    return _call("as_complex", input)
+
+
+def _pad_sequence(sequences: Any, *how: Any) -> Call:
+    return _call("pad_sequence", list(sequences), *how)
 
 
 # Parameter names are torch's own, since callers may pass any of them by keyword.
@@ -297,4 +320,6 @@ _SIGNATURES: dict[Any, Callable[..., Call]] = {
     functional.gelu: _gelu,
     functional.dropout: _dropout,
     functional.scaled_dot_product_attention: _attention,
+    torch.view_as_complex: _as_complex,
+    torch._C._nn.pad_sequence: _pad_sequence,
 }

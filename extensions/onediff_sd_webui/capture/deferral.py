@@ -54,7 +54,7 @@ class Deferral:
         self.learned: Layouts = {}
         self.has_computed = False
         self.error: BaseException | None = None  # of the log, after which hollow tensors stay hollow
-        self._known = known
+        self._known = dict(known)
         self._log: list[_Logged] = []
         self._hollow: dict[int, _Hollow] = {}
 
@@ -115,6 +115,10 @@ class Deferral:
 
     def is_hollow(self, tensor: Tensor) -> bool:
         return self._find(tensor) is not None
+
+    def use_what_was_learned(self) -> None:
+        """Between pieces, of which a later one may equal an earlier one."""
+        self._known.update(self.learned)
 
     def forget(self) -> None:
         self._log, self._hollow = [], {}

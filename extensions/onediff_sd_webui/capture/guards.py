@@ -1,9 +1,10 @@
 """Tells whether a region's recordings still describe its code and state, and whether it may be recorded at all."""
 
 import builtins
+import functools
 import sys
 import types
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,13 +13,16 @@ from torch import Tensor, nn
 from ..graph.nodes import Ineligible, Unsettled
 from . import bytecode
 from .host import Host, Trust, package_of
-from .patches import helpers_of, innermost, patch_on
-from .snapshot import Attributes, Snapshot
+from .patches import helpers_of, innermost, is_packed, patch_on
+from .snapshot import HOOK_TABLES, MODULE_BOOKKEEPING, Attributes, Snapshot
 
 # The guards are checked after each hole, which on a GPU must not take longer than the work between two holes.
 MOST_CHECKS_ON_A_GPU = 20_000  # of modules, in one call
 MOST_HOLES_ON_A_GPU = 0.25  # of the modules
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"_call_impl", "__dict__"}
+_BOOKKEEPING = MODULE_BOOKKEEPING | {"__dict__"}
+# The causes of sealed holes. Those change nothing outside themselves, so no guard is checked after them.
+OWN_BLOCK, PACKED = "it is a block with graphs of its own", "it unpacks or fetches its weight on each call"
+SEALED = (OWN_BLOCK, PACKED)
 
 
 class _Blame(NamedTuple):
@@ -28,7 +32,9 @@ class _Blame(NamedTuple):
 
 
 class Guards:
-    def __init__(self, host: Host, module: nn.Module | None, function: Any) -> None:
+    def __init__(self, host: Host, module: nn.Module | None, function: Any, blocks: Collection[nn.Module] = ()) -> None:
+        """`blocks` are regions of their own, which this one only calls."""
+        self._blocks = blocks
         self.holes: dict[nn.Module, str] = {}  # with their causes
         self._host = host
         self._module = module
@@ -41,7 +47,8 @@ class Guards:
 
     def check(self) -> tuple[list[Tensor], bool]:
         """The reachable tensors as they are now, and whether anything but their values has changed."""
-        if not all(map(self._why_a_hole, self.holes)) or not self._blamed.keys() <= self.holes.keys():
+        is_as_before = list(map(self._why_a_hole, self.holes)) == list(self.holes.values())
+        if not is_as_before or not self._blamed.keys() <= self.holes.keys():
             self._refresh()
         tensors, _ = self.check_again()
         changed, self._has_changed = self._has_changed, False
@@ -67,6 +74,7 @@ class Guards:
     def _refresh(self) -> bool:
         # The old snapshot keeps its objects alive until the comparison is over, so their ids cannot be reused.
         before = self.snapshot
+        vars(self).pop("_is_offloaded", None)
         self.holes = self._find_holes()
         self._take_snapshot()
         self._settle_holes()
@@ -76,13 +84,17 @@ class Guards:
 
     def _settle_holes(self) -> None:
         """Which modules there are, and whose code is the model's, shows only in a snapshot."""
-        if (found := self._find_holes()).keys() != self.holes.keys():
+        if (found := self._find_holes()) != self.holes:
             self.holes = found
             self._take_snapshot()
 
     def _find_holes(self) -> dict[nn.Module, str]:
         modules = [module for _, module in self.snapshot.modules if module is not self._module]
-        found = {module: cause for module in modules if (cause := self._why_a_hole(module))}
+        found, within_sealed = {}, set[nn.Module]()
+        for module in modules:  # each comes before those inside it
+            if module not in within_sealed and (cause := self._why_a_hole(module)):
+                found[module] = cause
+                within_sealed.update(module.modules() if cause in SEALED else ())
         self._blamed = {module: blame for module, blame in self._blamed.items() if module in found}
         return found
 
@@ -90,7 +102,16 @@ class Guards:
         blame = self._blamed.get(module)
         if blame and (blame.helpers, blame.token) == (helpers_of(module), self._host.token()):
             return blame.cause
-        return patch_on(self._host, module, self.snapshot.packages, is_root=False)
+        host = self._host
+        patch = patch_on(host, module, self.snapshot.packages, is_root=False)
+        if module in self._blocks:
+            is_only_offloaded = host.fetches_weights(module) and not any(vars(module)[name] for name in HOOK_TABLES)
+            return OWN_BLOCK if is_only_offloaded else patch or OWN_BLOCK
+        return PACKED if is_packed(host, module, self._is_offloaded) else patch
+
+    @functools.cached_property
+    def _is_offloaded(self) -> bool:
+        return self._module is not None and self._host.fetches_weights(self._module)
 
     def blame(self, module: nn.Module, cause: str) -> bool:
         """Makes it a hole from the next call on, until it holds other helpers. False if it cannot be one."""
@@ -120,14 +141,24 @@ class Guards:
                 raise Unsettled(cause)
 
     def refuse_costly_holes(self, inputs: list[Tensor]) -> None:
-        holes, modules = len(self.holes), len(self.snapshot.modules)
+        causes = [cause for cause in self.holes.values() if cause not in SEALED]
+        holes, modules = len(causes), len(self.snapshot.modules)
         is_costly = holes * modules > MOST_CHECKS_ON_A_GPU or holes > max(1, MOST_HOLES_ON_A_GPU * modules)
         if is_costly and not all(tensor.is_cpu for tensor in inputs):
-            raise Ineligible(f"{holes} of its layers are patched, the first because {next(iter(self.holes.values()))}")
+            raise Ineligible(f"{holes} of its layers are patched, the first because {causes[0]}")
+
+    def refuse_offloaded_weights(self, inputs: list[Tensor]) -> None:
+        """The host uploads them a layer at a time, where a graph would hold them all at once."""
+        own = [module for _, module in self.snapshot.modules if module not in self.snapshot.in_holes]
+        weights = (weight for module in own for weight in module.parameters(recurse=False))
+        if not all(tensor.is_cpu for tensor in inputs) and any(each.is_cpu and each.dim() > 1 for each in weights):
+            raise Ineligible("some of its weights are offloaded to the CPU")
 
     def _take_snapshot(self) -> None:
         in_holes = {each for hole in self.holes for each in hole.modules() if each is not self._module}
-        self.snapshot = snapshot = Snapshot(self._host, in_holes)
+        sealed = {each for hole, cause in self.holes.items() if cause in SEALED for each in hole.modules()} & in_holes
+        self.snapshot = snapshot = Snapshot(self._host, in_holes, sealed)
+        snapshot.fingerprint.append([cause in SEALED for cause in self.holes.values()])
         self._globals_seen: set[tuple[int, str]] = set()
         if self._module is not None:
             snapshot.add_root(self._module)
@@ -141,10 +172,11 @@ class Guards:
     def _add_what_it_reads_in_holes(self, code: types.CodeType) -> None:
         """By name, since nothing shows whose attribute the code reads."""
         read, optional = bytecode.attributes_of_others(code)
+        unread = _BOOKKEEPING | self._host.ignored_attributes
         for path, module in [each for each in self.snapshot.modules if each[1] in self.snapshot.in_holes]:
             pending = [*read, *optional]
             for name in pending:
-                if (id(module), name) in self._globals_seen or name in _BOOKKEEPING | self._host.ignored_attributes:
+                if (id(module), name) in self._globals_seen or name in unread:
                     continue
                 if name in vars(module) or name in optional:
                     self._globals_seen.add((id(module), name))
@@ -186,10 +218,3 @@ class Guards:
 def refuse_gradients(inputs: list[Tensor], reachable: list[Tensor]) -> None:
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*inputs, *reachable)):
         raise Ineligible("gradients are wanted; call it under torch.no_grad()")
-
-
-def refuse_offloaded_weights(module: nn.Module | None, inputs: list[Tensor]) -> None:
-    """The host uploads them a layer at a time, where a graph would hold them all at once."""
-    on_a_gpu = not all(tensor.is_cpu for tensor in inputs)
-    if on_a_gpu and module is not None and any(weight.is_cpu and weight.dim() > 1 for weight in module.parameters()):
-        raise Ineligible("some of its weights are offloaded to the CPU")

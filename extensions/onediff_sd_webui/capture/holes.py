@@ -6,7 +6,7 @@ This is how a recording hears of such a call before it begins.
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from torch import nn
@@ -37,20 +37,22 @@ def function_of(callee: Any) -> Callable[..., Any]:
 
 
 def _announce(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-    listener = getattr(_thread, "listener", None)
-    return listener(callee, args, kwargs) if listener else function_of(callee)(*args, **kwargs)
+    listener, modules = getattr(_thread, "listening", (None, ()))
+    if listener and (callee in modules or isinstance(callee, Hole)):  # or it is a hole only to a region further out
+        return listener(callee, args, kwargs)
+    return function_of(callee)(*args, **kwargs)
 
 
 @contextlib.contextmanager
-def heard_by(listener: Listener | None, modules: Iterable[nn.Module] = ()) -> Iterator[None]:
+def heard_by(listener: Listener | None, modules: Collection[nn.Module] = ()) -> Iterator[None]:
     """On this thread, calls of these modules and of any `Hole` go to the listener."""
-    before, _thread.listener = getattr(_thread, "listener", None), listener
+    before, _thread.listening = getattr(_thread, "listening", (None, ())), (listener, modules)
     ours = [module for module in modules if _CALL not in vars(module)]
     for module in ours:
         vars(module)[_CALL] = functools.partial(_announce, module)
     try:
         yield
     finally:
-        _thread.listener = before
+        _thread.listening = before
         for module in ours:
             vars(module).pop(_CALL, None)

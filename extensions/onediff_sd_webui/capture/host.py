@@ -4,9 +4,9 @@ import enum
 import sys
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..graph.nodes import LATENTS, TIMESTEP
 from .attention import AttentionSpan
@@ -33,6 +33,20 @@ class Trust(enum.Enum):
     FOREIGN = enum.auto()  # may hold state from step to step, so it is never frozen into a graph
 
 
+class Sampling(NamedTuple):
+    """Each is None where the host does not know."""
+
+    word: Hashable  # changes with each pass
+    steps: int | None
+    sigmas: Callable[[], Tensor] | None = None  # of a model that predicts noise or v: the noise at each whole timestep
+    predicts_v: bool = False
+
+
+def sigmas_of(alphas_cumprod: Tensor) -> Tensor:
+    alphas = alphas_cumprod.float().clamp_min(1e-8)
+    return ((1 - alphas) / alphas).sqrt()
+
+
 def package_of(module_name: object) -> str:
     return str(module_name).partition(".")[0]
 
@@ -43,7 +57,7 @@ def is_library(module_name: object) -> bool:
 
 class Host:
     # Bookkeeping that the host keeps on modules, and that no computation reads.
-    ignored_attributes = frozenset({ATTRIBUTE})
+    ignored_attributes = frozenset({ATTRIBUTE, "_call_impl"})
     # Packages whose objects never change once a model is built.
     constant_packages: frozenset[str] = frozenset()
     # The names of the parameters through which a model gets its latents and its timestep, the likeliest first.
@@ -51,6 +65,13 @@ class Host:
         LATENTS: ("sample", "latents", "hidden_states", "x"),
         TIMESTEP: ("timestep", "timesteps", "t", "time", "sigma", "sigmas"),
     }
+    # Those through which a transformer gets what stays the same for all steps of an image.
+    prompt_parameters: Sequence[str] = (
+        *("encoder_hidden_states", "encoder_hidden_states_image", "context", "pooled_projections", "y"),
+        *("img_ids", "txt_ids", "guidance"),
+    )
+    # Parameters with one of these in their name get something new on each step, which does not tell cond from uncond.
+    per_step_words: Sequence[str] = ("control", "residual", "transformer_options")
 
     def token(self) -> Hashable:
         """The host's state that can change the computation. Raises Ineligible when no graph may run."""
@@ -81,6 +102,14 @@ class Host:
         """Whether this replacement of the module's forward is known to do nothing at present."""
         return False
 
+    def wrapped_forwards(self, module: nn.Module) -> list[tuple[dict[str, Any], str]]:
+        """Where the known wrappers of its `forward` keep the function that they call. A region goes beneath them."""
+        return []
+
+    def fetches_weights(self, module: nn.Module) -> bool:
+        """Whether it unpacks or uploads weights on each call, and any replaced `forward` does nothing else."""
+        return False
+
     def hook_stays_within_the_call(self, hook: Any) -> bool:
         """Whether all that this hook does shows in the region's result, so that a graph can stand for it."""
         return False
@@ -99,6 +128,10 @@ class Host:
     def weights_version(self) -> Hashable:
         """A value that changes whenever weights may have changed unseen. None means that any call may follow one."""
         return None
+
+    def sampling(self) -> Sampling:
+        """The way from noise to an image that the present call belongs to."""
+        return Sampling(self.weights_version(), None)
 
     def offloads_weights(self) -> bool:
         return False

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..graph.nodes import PROMPT
 from .guards import Guards
 from .host import Host, Trust, is_library, package_of
 from .low_rank import Collector, is_lora_forward
@@ -36,7 +37,8 @@ class _Action(enum.Enum):
 
 
 class Observer:
-    def __init__(self, host: Host, guards: Guards, recorder: Recorder, loras: Collector) -> None:
+    def __init__(self, host: Host, guards: Guards, recorder: Recorder, loras: Collector, names_prompts: bool) -> None:
+        self._parameters = {**host.parameters, PROMPT: host.prompt_parameters if names_prompts else ()}
         self._loras = loras
         self._plain_call: tuple[Any, tuple[Any, ...]] | None = None
         self._host = host
@@ -140,7 +142,7 @@ class Observer:
 
     def _note_roles(self, frame: FrameType) -> None:
         """A wrapper may hide the parameters' names, so the code that it calls is asked too."""
-        for role, names in self._host.parameters.items():
+        for role, names in self._parameters.items():
             for name in filter(frame.f_code.co_varnames.__contains__, names):
                 self._recorder.give_role(role, frame.f_locals.get(name))
 

@@ -6,11 +6,13 @@ import types
 from collections.abc import Collection
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from .forwards import is_own_forward, without_stand_ins
 from .host import Host, Trust
 from .snapshot import HOOK_TABLES
+
+_PLAIN_WEIGHTS = (nn.Parameter, Tensor, type(None))
 
 
 def patch_on(host: Host, module: nn.Module, packages: Collection[str], *, is_root: bool) -> str | None:
@@ -30,7 +32,34 @@ def patch_on(host: Host, module: nn.Module, packages: Collection[str], *, is_roo
             continue
         if not host.wraps_without_effect(module, own):
             return f"its forward was replaced ({describe_callable(host, own)})"
-    return None
+    kind: Any = type(module)
+    return None if is_root or not _keeps_a_cache(kind) else "it keeps its results in a cache of its own"
+
+
+def is_packed(host: Host, module: nn.Module, is_offloaded: bool) -> bool:
+    """Whether it is a layer whose own code must unpack or fetch its weight. Such code changes nothing outside it.
+
+    `is_offloaded`: so is a module around it.
+    """
+    attributes = vars(module)
+    if any(attributes[table] for table in HOOK_TABLES):
+        return False
+    if (base := attributes["_modules"].get("base_layer")) is not None:  # peft's, whose merged copy would not fit
+        return is_offloaded or is_packed(host, base, False)
+    if host.fetches_weights(module):
+        return True
+    weights = attributes["_parameters"].values()
+    is_a_layer = not attributes["_modules"] and is_own_forward(module, attributes.get("forward") or module.forward)
+    return any(type(each) not in _PLAIN_WEIGHTS for each in weights) and is_a_layer
+
+
+@functools.lru_cache(maxsize=1024)
+def _keeps_a_cache(kind: Any) -> bool:
+    """No guard could find the tensors in an `lru_cache`."""
+    members = list(vars(kind).values())
+    decorated = [each for each in members if isinstance(each, types.FunctionType) and hasattr(each, "__wrapped__")]
+    cells = (cell for each in decorated for cell in each.__closure__ or ())
+    return any(hasattr(each, "cache_info") for each in (*members, *(cell.cell_contents for cell in cells)))
 
 
 def helpers_of(module: nn.Module) -> list[Any]:

@@ -13,14 +13,26 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
 
 from ..graph.ambient import autocast_state
-from ..graph.nodes import INPUT, LATENTS, WEIGHT, Ineligible, Spec, add_call, input_for, inputs_of, is_call, spec
+from ..graph.nodes import (
+    INPUT,
+    LATENTS,
+    PROMPT,
+    WEIGHT,
+    Ineligible,
+    Spec,
+    add_call,
+    input_for,
+    inputs_of,
+    is_call,
+    spec,
+)
 from ..graph.ops import Kind
 from .attention import AttentionSpan, HostAttention, Method
 from .canonical import (
     Call,
     canonical,
+    has_to_be_a_hole,
     is_cast,
-    is_unknown_op,
     name_of,
     reads_metadata,
     tensors_in,
@@ -73,10 +85,10 @@ class Recorder:
         return self._values.graph
 
     def give_role(self, role: str, value: object) -> None:
-        """If it is one of the inputs. The first word on a role, or on an input, stands."""
+        """If it is one of the inputs. The first word on an input stands, and there may be several prompts."""
         if role not in self._roles_given and (node := self._without_role.pop(id(value), None)):
             node.meta["role"] = role
-            self._roles_given.add(role)
+            self._roles_given |= {role} - {PROMPT}
 
     def refuse(self, reason: str | Ineligible) -> None:
         self.refusal = self.refusal or (Ineligible(reason) if isinstance(reason, str) else reason)
@@ -127,7 +139,7 @@ class Recorder:
         values, self._values = self._values, Values(self.places, self._find_weight)
         weight_slots = values.close(results)
         if input_for(values.graph, LATENTS) is None:
-            largest = sorted(inputs_of(values.graph), key=lambda node: -spec(node).bytes)
+            largest = sorted(inputs_of(values.graph), key=lambda node: (node.meta["role"] != INPUT, -spec(node).bytes))
             for node in [*self._without_role.values(), *largest][:1]:
                 node.meta["role"] = LATENTS
         attention, self._hosts_attention, self._without_role = self._one_attention_function(), [], {}
@@ -163,7 +175,7 @@ class Recorder:
         try:
             writes = bool(args) and isinstance(args[0], Tensor) and writes_first_argument(function, kwargs)
             owner = self._values.owner_of(args[0]) if writes and not is_unrecorded else None
-            is_hole = owner == SHARED or (owner not in (INPUT, WEIGHT) and is_unknown_op(function))
+            is_hole = owner in (SHARED, INPUT) or (owner != WEIGHT and has_to_be_a_hole(function, args))
             if is_hole and from_python and self.on_unknown_op and not is_unrecorded and kwargs.get("out") is None:
                 return self.on_unknown_op(function, args, kwargs)
             if owner == PRIVATE:
@@ -268,6 +280,8 @@ class Recorder:
 
     def _sliced_by(self, call: Call) -> tuple[Value, Any] | None:
         """For a call that gives a view."""
+        if call.op.name == "cast":  # `.data` or `detach()`
+            return self._values.of(call.args[0]), ...
         if call.op.name == "Tensor.__getitem__":
             return self._values.of(call.args[0]), self._convert(call.args[1], None)
         if call.op.name not in ("aten.select", "aten.slice") or call.kwargs or len(call.args) < 3:

@@ -18,6 +18,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .forwards import StandIn, is_own_forward, without_stand_ins
@@ -28,7 +29,7 @@ from .structure import PLAIN_TYPES
 MAX_PLACES = 500_000
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 _TENSOR_TABLES = ("_parameters", "_buffers")
-_MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
+MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 # The standard library's own holders of state, other than the plain containers.
 _HIDDEN_STATE = (Iterator, Collection, threading.local, threading.Event, contextvars.ContextVar, *weakref.ProxyTypes)
 _MISSING = object()
@@ -36,6 +37,7 @@ _EMPTY: dict[str, Any] = {}  # one for all modules: the check is bound by how mu
 _Place = tuple[Any, Any, str]  # a container, a key, and a path to show to the user
 
 _describe_tensor = operator.attrgetter("dtype", "shape", "device")
+_form_of = operator.attrgetter("dtype", "shape")
 _editable_parts = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__")  # as autoreload replaces them
 
 
@@ -78,10 +80,16 @@ class _Contents:
 
 
 class Snapshot:
-    def __init__(self, host: Host, in_holes: Collection[nn.Module] = ()) -> None:
-        """A module in a hole may keep state, so its plain attributes are watched only if they are added by name."""
+    def __init__(self, host: Host, in_holes: Collection[nn.Module] = (), sealed: Collection[nn.Module] = ()) -> None:
+        """A module in a hole may keep state, so its plain attributes are watched only if they are added by name.
+
+        The weights of the `sealed` among them may move at any time, so no graph gets them.
+        """
         self.in_holes = frozenset(in_holes)
         self._tables_in_holes = {id(vars(module)[name]) for module in in_holes for name in _TENSOR_TABLES}
+        self._sealed_tables = {id(vars(module)[name]) for module in sealed for name in _TENSOR_TABLES}
+        self._sealed_places: tuple[list[Any], list[Any]] = [], []
+        self._sealed_forms: list[Any] = []
         self.modules: list[tuple[str, nn.Module]] = []
         self.packages: set[str] = set()
         self.unwatchable: str | None = None
@@ -130,6 +138,7 @@ class Snapshot:
                 and list(map(type, self._objects)) == self._types
                 and (list(map(id, tensors)) == self.tensor_ids or self._follow_weights_in_holes(tensors))
                 and all(map(operator.eq, map(_describe_tensor, tensors), self._tensor_descriptions))
+                and _forms_of(map(operator.getitem, *self._sealed_places)) == self._sealed_forms
             )
         except Exception:  # a missing key, or a new value that cannot be compared
             return None
@@ -243,6 +252,12 @@ class Snapshot:
         return self._items(table, list(table), path)
 
     def _add_tensor(self, container: Any, key: Any, tensor: Tensor) -> None:
+        if id(container) in self._sealed_tables:
+            self._sealed_places[0].append(container)
+            self._sealed_places[1].append(key)
+            self._sealed_forms += _forms_of([tensor])
+            self.fingerprint.append((key, self._sealed_forms[-1]))
+            return
         first_slot = self._slot_of.setdefault(id(tensor), len(self.tensor_ids))
         description = _describe_tensor(tensor)
         self.fingerprint.append((key, first_slot, type(tensor), description))
@@ -345,7 +360,7 @@ class Snapshot:
         self._dict_copies.append(copy)
         self._compared.update({id(table): table for table in (attributes, attributes["_modules"])})
 
-        skipped = _MODULE_BOOKKEEPING | unread
+        skipped = MODULE_BOOKKEEPING | unread
         if "forward" in attributes and (module is self._root or is_own_forward(module, attributes["forward"])):
             skipped |= {"forward"}
         yield from self._places_in_object(module, path, skipped)
@@ -384,6 +399,11 @@ class Snapshot:
         self._measure(vars(function))
         yield from self._items(vars(function), list(vars(function)), function.__name__)
         yield from self._items((function.__defaults__, function.__kwdefaults__), range(2), function.__name__)
+
+
+def _forms_of(weights: Iterable[Tensor]) -> list[Any]:
+    with torch._C.DisableTorchFunctionSubclass():  # or each attribute of a quantised weight costs a Python call
+        return list(map(_form_of, weights))
 
 
 def _is_as_copied(name: str, now: Any, copied: Any) -> bool:

@@ -57,6 +57,15 @@ def _outline(value: Any, tensors: dict[int, tuple[int, Tensor]], objects: list[A
     return kind, keys, tuple(_outline(item, tensors, objects, opaque) for item in items)
 
 
+def layouts_of(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+    return tuple((each.shape, each.stride(), each.dtype, each.device) for each in tensors)
+
+
+def empty_in(layout: Any) -> Tensor:
+    shape, strides, dtype, device = layout
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
 def is_numpy_number(value: Any) -> bool:
     return type(value).__module__ == "numpy" and isinstance(value, numbers.Number)
 

@@ -62,6 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     quality = commands.add_parser("quality", help="measure what the approximate modes do to a model's pictures")
     drawing.add_flags(quality, usual_model=TRAINED_MODEL)
     quality.add_argument("--seeds", type=kinds.multiple_of(1), default=64, help="how many")
+    quality.add_argument("--ancestral", action="store_true", help="sample with Euler a")
     quality.add_argument("--sheet", type=kinds.picture_file, metavar="FILE", help="write a contact sheet")
     quality.add_argument("--json", action="store_true", help="print the figures as JSON")
     quality.set_defaults(run=_draw)

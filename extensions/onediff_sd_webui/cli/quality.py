@@ -1,4 +1,4 @@
-"""`quality`: how far each approximate mode moves the picture, beside simply taking fewer steps in the same time."""
+"""`quality`: how far each approximate mode moves the picture, beside its rivals in the same time."""
 
 import argparse
 import dataclasses
@@ -24,7 +24,8 @@ from .table import format_table
 
 _PICTURES_ON_A_SHEET = 12
 _BEST_PSNR = 100.0  # for equal pictures
-_WARM_UP_STEPS = 4
+_WARM_UP_STEPS = 10  # with fewer, the step cache is off
+_THRESHOLDS = (0.05, 0.08, 0.1, 0.15, 0.2, 0.3)  # of diffusers' first-block cache
 
 
 @dataclasses.dataclass
@@ -38,6 +39,7 @@ class _Way:
 class _Trial:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._pipe, self._given = pipeline_for(arguments)
+        self._given.update(loading.make_ancestral(self._pipe) if arguments.ancestral else {})
         self._pipe.set_progress_bar_config(disable=True)
         self._backend, self._seeds = arguments.backend, range(arguments.seeds)
 
@@ -48,13 +50,21 @@ class _Trial:
         batches = [self._seeds[start : start + size] for start in range(0, len(self._seeds), size)]
         with loading.explaining("the model could not make an image"):
             for batch in {len(each): each for each in batches}.values():
-                loading.draw(self._pipe, batch, _WARM_UP_STEPS, **self._given)
+                loading.draw(self._pipe, batch, min(steps, _WARM_UP_STEPS), **self._given)
             if not any(MODES[name].spans_steps for name in modes) and modes_used(self._pipe) != modes:
                 return None
             images, start = [], time.perf_counter()
             for batch in tqdm(batches, desc=label, leave=False, disable=None):
                 images += loading.draw(self._pipe, batch, steps, **self._given)
         return _Way(label, steps, images, time.perf_counter() - start) if modes_used(self._pipe) == modes else None
+
+    def draw_with_diffusers_cache(self, steps: int) -> list[_Way]:
+        """At each threshold, on top of our graphs. None for a model that it does not support."""
+        ways = []
+        for threshold in _THRESHOLDS if loading.takes_a_first_block_cache(self._pipe) else ():
+            with loading.first_block_cache(self._pipe, threshold):
+                ways.append(self.draw(f"diffusers' cache, {threshold}", {}, steps))
+        return [way for way in ways if way]
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -63,6 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
     exact = trial.draw("exact", {}, steps)
     assert exact is not None
     ways: list[_Way | None] = [exact]
+    caches = trial.draw_with_diffusers_cache(steps)
     for name, mode in MODES.items():
         for level in mode.levels[1:]:
             label = mode.title.lower() + ("" if mode.is_switch else f", {level}")
@@ -70,6 +81,8 @@ def run(arguments: argparse.Namespace) -> int:
             if way and mode.spans_steps:
                 fewer = min(steps, math.ceil(steps * way.seconds / exact.seconds))  # the doubt goes to the rival
                 ways.append(trial.draw(f"exact, {fewer} steps", {}, fewer))
+                slower = [each for each in caches if each.seconds >= way.seconds] or caches[:1]
+                ways += slower[-1:]
     drawn = [way for way in ways if way is not None]
     rows = [_figures(way, exact) for way in drawn]
     cells = [

@@ -61,6 +61,7 @@ class Arguments(NamedTuple):
     weights_version: Hashable  # None: any call may follow an unseen write
     shares_halves: bool  # the program can, and those of its inputs are equal
     tell: Callable[[str], None]  # takes a notice for the user
+    of_the_prompt: Sequence[Tensor] | None = None  # what the program computes once for each, if that was kept
 
 
 class Runner(Protocol):

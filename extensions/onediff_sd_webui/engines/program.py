@@ -100,6 +100,20 @@ def _derived(node: Any, stages: Stages) -> Derived:
     return Derived(node.target, inputs, weights, _bytes(node))
 
 
+class PerPrompt:
+    def __init__(self, stages: Stages) -> None:
+        read = {source for node in stages.per_prompt for source in node.all_input_nodes}
+        self._inputs, self._weights = (
+            [position for position, node in enumerate(kind) if node in read] for kind in (stages.inputs, stages.weights)
+        )
+        parameters = [node for node in (*stages.inputs, *stages.weights) if node in read]
+        self.routine = Routine([*parameters, *stages.kept], stages.per_prompt, stages.of_the_prompt)
+        self.bytes = sum(map(_bytes, (*stages.of_the_prompt, *parameters[: len(self._inputs)])))
+
+    def sources(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        return [inputs[each] for each in self._inputs], [weights[each] for each in self._weights]
+
+
 @contextlib.contextmanager
 def _one_way(stages: Stages, shares_halves: bool) -> Iterator[list[fx.Node]]:
     """The calls that are left of the body when each `either` knows its choice."""
@@ -128,7 +142,9 @@ class Program:
         self._make_constants = Routine([], stages.constants, stages.kept)
         self._constants: list[Any] | None = None
         self._prologue_reads_weights = bool(stages.prologue)
-        read_by_prologue = [*stages.inputs, *(stages.weights if stages.prologue else []), *stages.kept]
+        self.per_prompt = PerPrompt(stages) if stages.per_prompt else None
+        weights = stages.weights if stages.prologue else []
+        read_by_prologue = [*stages.inputs, *weights, *stages.kept, *stages.of_the_prompt]
         self._prologue = Routine(read_by_prologue, stages.prologue, stages.fresh)
         self.body = Routine(stages.body_parameters, stages.body, stages.results)
 
@@ -151,9 +167,15 @@ class Program:
             self._constants = self._make_constants([])
         return self._constants
 
-    def fresh_values(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
-        """The body's first arguments: those that change from call to call."""
-        return self._prologue([*inputs, *(weights if self._prologue_reads_weights else []), *self.constants()])
+    def fresh_values(self, inputs: Sequence[Tensor], weights: Sequence[Tensor], kept: Any = None) -> list[Tensor]:
+        """The body's first arguments: those that change from call to call. `kept` is what `of_the_prompt` gave."""
+        if kept is None:
+            kept = self.of_the_prompt(*self.per_prompt.sources(inputs, weights)) if self.per_prompt else []
+        return self._prologue([*inputs, *(weights if self._prologue_reads_weights else []), *self.constants(), *kept])
+
+    def of_the_prompt(self, prompts: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
+        assert self.per_prompt is not None
+        return self.per_prompt.routine([*prompts, *weights, *self.constants()])
 
 
 def _spoils_a_capture(node: Any) -> bool:

@@ -15,7 +15,8 @@ from torch import fx
 
 from .ops import OPS, Op
 
-INPUT, LATENTS, TIMESTEP, WEIGHT = ROLES = ("input", "latents", "timestep", "weight")  # of placeholders
+# Of placeholders. A prompt is an input that is likely to stay the same from step to step.
+INPUT, LATENTS, TIMESTEP, PROMPT, WEIGHT = ROLES = ("input", "latents", "timestep", "prompt", "weight")
 
 
 class Ineligible(Exception):

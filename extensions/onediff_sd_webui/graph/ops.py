@@ -24,13 +24,19 @@ class Kind(enum.Enum):
     DERIVED = enum.auto()  # takes only weights, after any inputs; the runtime may keep the result between calls
 
 
+_ALLOCATING = ("add", "mul", "cat", "concat", "clip", "linear", "attention", "gelu", "silu", "layer_norm")
+
+
 class Op:
-    def __init__(self, name: str, function: Callable[..., Any], kind: Kind, mode: str = "") -> None:
+    def __init__(
+        self, name: str, function: Callable[..., Any], kind: Kind, mode: str = "", *, allocates: bool = False
+    ) -> None:
         self.name = name
         self.function = function
         self.kind = kind
         self.mode = mode  # the one that needs it; the user asked for what it derives, so no budget applies
         self.__name__ = name.rpartition(".")[2].strip("_")
+        self.allocates = allocates or self.__name__ in _ALLOCATING  # its result is never a view or an argument
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
@@ -80,11 +86,11 @@ def op_for(function: Any) -> Op | None:
     return OPS.find(f"{prefix}.{name}")
 
 
-def define(kind: Kind, mode: str = "") -> Callable[[Callable[..., Any]], Op]:
+def define(kind: Kind, mode: str = "", *, allocates: bool = False) -> Callable[[Callable[..., Any]], Op]:
     """Add one of this package's own functions to the table, under its name."""
 
     def add(function: Callable[..., Any]) -> Op:
-        OPS[function.__name__] = op = Op(function.__name__, function, kind, mode)
+        OPS[function.__name__] = op = Op(function.__name__, function, kind, mode, allocates=allocates)
         return op
 
     return add
@@ -96,13 +102,13 @@ _TORCH_OPS = {
         __rdiv__ __floordiv__ __rfloordiv__""",
     Kind.PRODUCT: """matmul __matmul__ mm bmm addmm baddbmm einsum conv1d conv3d conv_transpose1d conv_transpose2d
         conv_transpose3d""",
-    Kind.COMPUTE: "cat concat stack outer pow __pow__ __rpow__ batch_norm rms_norm",
+    Kind.COMPUTE: "cat concat stack outer pow __pow__ __rpow__ batch_norm rms_norm polar meshgrid",
     Kind.UNARY: """exp log log1p rsqrt reciprocal softplus softmax log_softmax sum mean var std amax amin cumsum
         normalize interpolate pad avg_pool1d avg_pool2d avg_pool3d max_pool2d adaptive_avg_pool2d fft ifft fft2
         ifft2 fftn ifftn rfft irfft rfft2 irfft2 rfftn irfftn""",
     Kind.LAYOUT: """chunk split unbind narrow select expand broadcast_to repeat tile repeat_interleave flip roll tril
         triu pixel_shuffle pixel_unshuffle zeros_like ones_like full_like new_zeros new_ones new_full argmax
-        tensor_split fftshift ifftshift real imag""",
+        tensor_split fftshift ifftshift real imag view_as_real""",
     Kind.INDEX: "__getitem__ index_select gather embedding",
     Kind.FACTORY: "tensor scalar_tensor arange linspace zeros ones full eye",
 }
@@ -153,9 +159,28 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool
     return functional.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale)
 
 
+@define(Kind.PRODUCT)
+def grouped_attention(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: float | None) -> Tensor:
+    """Several heads of Q share one of K and V."""
+    return functional.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=True)
+
+
 @define(Kind.LAYOUT)
 def cast(x: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     return x.to(device, dtype)
+
+
+@define(Kind.LAYOUT)
+def as_complex(pairs: Tensor) -> Tensor:
+    """A view would fail once a pass has changed the layout."""
+    *others, last = pairs.stride()
+    is_viewable = last == 1 and not any(each % 2 for each in (*others, pairs.storage_offset()))
+    return torch.view_as_complex(pairs if is_viewable else pairs.clone(memory_format=torch.contiguous_format))
+
+
+@define(Kind.COMPUTE)
+def pad_sequence(sequences: list[Tensor], *how: Any) -> Tensor:
+    return torch.nn.utils.rnn.pad_sequence(sequences, *how)
 
 
 @define(Kind.LAYOUT)
@@ -176,3 +201,12 @@ def with_item(x: Tensor, index: Any, value: Any) -> Tensor:
 def result(x: Tensor, strides: tuple[int, ...]) -> Tensor:
     """A copy laid out as eager's result was. The caller may view it or write to it without touching the graph."""
     return torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device).copy_(x)
+
+
+@define(Kind.LAYOUT)
+def own_result(x: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """For a value whose memory nothing else holds. It is copied only if it lies otherwise than eager's."""
+    is_laid_out = all(
+        side == 1 or own == wanted for side, own, wanted in zip(x.shape, x.stride(), strides, strict=True)
+    )
+    return x.as_strided(x.shape, strides) if is_laid_out else result.function(x, strides)

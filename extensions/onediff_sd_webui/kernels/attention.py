@@ -34,7 +34,7 @@ def may_try(backend: str, q: Tensor, k: Tensor, v: Tensor) -> bool:
     )
 
 
-@define(Kind.PRODUCT)
+@define(Kind.PRODUCT, allocates=True)
 def fused_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None, backend: str) -> Tensor:
     """Scores and softmax are in fp32 whatever the dtype, so upcasting would add nothing."""
     return FUSED[backend](*map(_aligned, (q, k, v)), scale=scale)[0]

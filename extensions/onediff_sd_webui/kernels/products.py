@@ -29,7 +29,7 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str = "n
     return result
 
 
-@define(Kind.PRODUCT)
+@define(Kind.PRODUCT, allocates=True)
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return product(x, weight, bias)
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from torch import Tensor, fx
 
     from ..cache.measurements import Measurements
+    from ..capture.host import Host, Sampling
 
 OFF = "off"
 Level = str | bool
@@ -19,7 +20,7 @@ class Step(NamedTuple):
 
     inputs: Sequence[Tensor]
     source: Hashable  # the graph and the state of its weights
-    host_word: Hashable  # changes with each sampling pass, where the host knows of those
+    sampling: Sampling
     state: dict[str, Any]  # the mode's own, for this thread and job
     tell: Callable[[str], None]
     run_full: Callable[[], list[Tensor]]
@@ -31,6 +32,29 @@ class Split(NamedTuple):
     shortcut: fx.Graph  # takes those after the recording's inputs
     shortcut_weights: list[int]  # positions among the recording's weights
     answer: Callable[[Step], list[Tensor]]
+
+
+class ModelCall(NamedTuple):
+    """One call of a model whose blocks are regions of their own, or may turn out to be."""
+
+    arguments: dict[str, Any]  # by their parameters' names
+    is_transformer: bool
+    weights: Callable[[], Hashable]  # changes with any of them
+    host: Host
+    state: dict[str, Any]  # as in a Step
+    tell: Callable[[str], None]
+
+
+class Director(Protocol):
+    """Decides which blocks run in one such call."""
+
+    has_skipped: bool
+
+    def call_region(self, name: str, is_block: bool, run: Callable[[], Any], given: Any) -> Any:
+        """The result of a block, or of the whole model. `given` holds its arguments."""
+
+    def finish(self, result: Any) -> Any:
+        """What the model's caller gets. With None, the model is called again, undirected."""
 
 
 class Plan(NamedTuple):
@@ -72,3 +96,7 @@ class Mode:
     def plan(self, graph: fx.Graph, level: Level, is_block: bool, measurements: Measurements) -> Plan | None:
         """Leaves the graph as it is. Raises Ineligible with the reason that it stays off; None needs no notice."""
         raise NotImplementedError
+
+    def director(self, level: Level, call: ModelCall) -> Director | None:
+        """Only a mode that spans steps is asked."""
+        return None

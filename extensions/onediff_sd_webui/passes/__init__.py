@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from torch import fx
 
-from ..graph.nodes import TIMESTEP, drop_unused, input_for, main_device
+from ..graph.nodes import PROMPT, TIMESTEP, drop_unused, input_for, main_device
 from ..kernels.products import has_onednn
 from .attention_ways import Ways as Ways
 from .attention_ways import use_attention_ways
@@ -17,6 +17,8 @@ from .half_norms import narrow_norms
 from .halves import share_halves
 from .no_ops import drop_no_ops
 from .onednn import use_onednn
+from .own_results import skip_copies_of_results
+from .patterns import is_a_transformers_block
 from .projections import bytes_left_to_derive, merge_projections
 from .repeats import merge_repeats
 from .swish import spell_silu
@@ -55,7 +57,8 @@ def rewrite(
     on_gpu = main_device(graph).type == "cuda"
     if on_gpu:
         _apply(graph, narrow_norms)
-    _apply(graph, hoist_text)
+    if not input_for(graph, PROMPT):  # which has a stage of its own
+        _apply(graph, hoist_text)
     if not is_block or input_for(graph, TIMESTEP):
         _apply(graph, share_halves)
     _apply(graph, *(each for each in of_modes if not isinstance(each, Late)))
@@ -64,10 +67,14 @@ def rewrite(
         _apply(graph, functools.partial(fold_upsampling, keeps_filters=not is_block))
         if not is_block:
             _apply(graph, functools.partial(merge_projections, budget=bytes_left_to_derive(graph)))
+        elif is_a_transformers_block(graph):  # the first blocks use the model's budget up, and the others do without
+            _apply(graph, merge_projections)
         _apply(graph, join_bias_and_residual)
     _apply(graph, *of_engine, *(each for each in of_modes if isinstance(each, Late)))
     if has_onednn():
         _apply(graph, use_winograd, fuse_geglu, use_onednn, use_channels_last)
+    if is_block:
+        _apply(graph, skip_copies_of_results)
 
 
 def _apply(graph: fx.Graph, *rewrites: Pass) -> None:

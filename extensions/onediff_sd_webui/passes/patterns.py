@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..graph.nodes import calls, is_call, spec
+from ..graph.nodes import Spec, calls, is_call, spec
+
+_PRECISIONS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def is_cpu_fp32(node: Any) -> bool:
@@ -113,3 +115,34 @@ def shared_by_halves(graph: fx.Graph) -> set[Any]:
         if node in found:
             found.update(node.all_input_nodes)
     return found
+
+
+def is_a_transformers_block(graph: fx.Graph) -> bool:
+    return any(calls(graph, "attention", "fused_attention", "host_attention")) and not any(
+        calls(graph, "group_norm", "wide_group_norm", "conv2d")
+    )
+
+
+def two_operands(node: Any, *names: str) -> list[tuple[Any, Any]]:
+    """In both orders, if it is a plain call of one of these ops on two tensors."""
+    if not is_call(node, *names) or len(node.args) != 2 or node.kwargs:
+        return []
+    are_tensors = all(isinstance(each, fx.Node) and each.meta["spec"] for each in node.args)
+    return [tuple(node.args), tuple(node.args[::-1])] if are_tensors else []
+
+
+def uncast(node: Any) -> Any:
+    """Before any casts that only change its precision."""
+    while is_call(node, "cast") and spec(node).device == spec(node.args[0]).device:
+        if not all(spec(each).dtype in _PRECISIONS for each in (node, node.args[0])):
+            break
+        node = node.args[0]
+    return node
+
+
+def ending_as(node: Any, wanted: Spec) -> Any:
+    """The first with this spec among `node` and the reshapes and changes of precision that alone follow it."""
+    while node is not None and spec(node) != wanted:
+        node = sole_user(node, "reshape", "cast")
+        node = None if is_call(node, "cast") and uncast(node) is node else node
+    return node

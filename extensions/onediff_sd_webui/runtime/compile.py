@@ -7,15 +7,17 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from ..cache import machine
 from ..cache.store import make_key
+from ..capture.edits import CHANGES_ITS_ARGUMENTS, Containers, Edits
 from ..capture.guards import Guards, refuse_gradients
 from ..capture.low_rank import Collector, has_room_for_copies
 from ..capture.observer import Observer
 from ..capture.record import Recorder, Recording
-from ..capture.structure import flatten, rebuild
+from ..capture.structure import flatten, layouts_of, rebuild
 from ..engines.base import Engine, Runner, Task
 from ..engines.diagnosis import EngineFailure, cause_of, is_the_machines_fault
 from ..engines.registry import ENGINES, REPLAY
@@ -42,15 +44,18 @@ class Compilation:
         self.executables: list[Executable] = []
         self.has_new_numbers = False
         self._job, self._guards, self._call = job, guards, call
-        layouts = str([(each.shape, each.stride(), each.dtype, each.device) for each in call.inputs])
-        devices = [each.device for each in call.inputs if not each.is_cpu] or [main_device(fx.Graph())]
-        self._memo_key = make_key("memo", kind, layouts, str(Ambient.now().autocast), machine.identity(devices[0]))
+        self.edits_arguments = False
+        self._containers = Containers(call.args, call.kwargs)
+        layouts = str(layouts_of(call.inputs))
+        device = next((each.device for each in call.inputs if not each.is_cpu), torch.device("cpu"))
+        self._memo_key = make_key("memo", kind, layouts, str(Ambient.now().autocast), machine.identity(device))
         self._memo = job.settings.graphs.memo(self._memo_key)
-        self._recorder = Recorder(call.inputs, self._find_weight, dict(self._memo.layouts))
-        modules = [module for _, module in guards.snapshot.modules]
+        self._recorder = Recorder(call.inputs, self._find_weight, self._memo.layouts)
+        model = job.memory.model()  # a block's copies must leave room for those of all the others
+        modules = [module for _, module in guards.snapshot.modules] if model is None else list(model.modules())
         has_room = has_room_for_copies(modules, job.memory.merged_bytes)
         self._loras = Collector(self._find_weight, has_room, guards.snapshot.in_holes.__contains__)
-        self._observer = Observer(job.host, guards, self._recorder, self._loras)
+        self._observer = Observer(job.host, guards, self._recorder, self._loras, call.is_in_a_transformer)
         self._cutter = Cutter(job, call, guards, self._recorder, self._observer, self._piece_before_a_hole)
 
     @property
@@ -94,38 +99,54 @@ class Compilation:
         if guards.written_to():
             raise WritesState(str(recorder.refusal or WRITES_STATE))
         guards.refuse_patches()  # again, since the code may have led to more modules
-        inputs_now, outline_now = flatten((call.args, call.kwargs), [])
-        if outline_now != call.outline or not all(map(operator.is_, inputs_now, call.inputs)):
-            raise Ineligible("it changes a list or a dict that it is given")
-        results, outline = flatten(recorded)
-        if flatten(rebuild(outline, results))[1] != outline:
+        answer = recorded, self._edits()
+        tensors, (_, _, (_, outline)) = flatten((call.inputs, answer))
+        if flatten((call.inputs, rebuild(outline, tensors)))[1][2][1] != outline:
             raise Ineligible("its result cannot be put together again from its parts")
-        piece, outputs = self._piece(recorder.finish(results), is_whole=not self._cutter.has_met_a_hole)
+        results = tensors[len(call.inputs) :]
+        piece, outputs = self._piece_if_any(recorder.finish(results), is_whole=not self._cutter.has_met_a_hole)
         if recorder.deferral.has_others_than(results):
             recorder.deferral.catch_up()
         for hollow, output in zip(results, outputs, strict=False):
             if recorder.deferral.is_hollow(hollow):
                 hollow.data = output
         piece.result = outline
+        result = piece.answer(call, outputs)
         for earlier, form in reversed(self._cutter.pieces):
             earlier.after[form], piece = piece, earlier
         self._memo.layouts.update(recorder.deferral.learned)
-        settings = self._job.settings
-        settings.graphs.keep_memo(self._memo_key, self._memo, settings.subject, self.executables[-1].key)
+        settings, latest = self._job.settings, self.executables[-1].key if self.executables else ""
+        settings.graphs.keep_memo(self._memo_key, self._memo, settings.subject, latest)
         self._job.report.keys.add(self._memo_key)
-        return piece, rebuild(outline, outputs)
+        return piece, result
+
+    def _edits(self) -> Edits:
+        """To the lists and dicts among the arguments. Any other change to those is refused."""
+        call, edits = self._call, self._containers.edits(may_drop_tensors=self._call.is_block)
+        self._containers.undo(edits)
+        try:
+            inputs, outline = flatten((call.args, call.kwargs), [])
+        finally:
+            self._containers.apply(edits)
+        if outline != call.outline or not all(map(operator.is_, inputs, call.inputs)):
+            raise Ineligible(CHANGES_ITS_ARGUMENTS)
+        self.edits_arguments = bool(edits)
+        return edits
 
     def _find_weight(self, tensor: Tensor) -> int | None:
         slot = self._guards.snapshot.slot_of(tensor)
         return 0 if slot is None and self._cutter.is_retracing else slot  # a hole may have replaced it
 
     def _piece_before_a_hole(self, recording: Recording) -> tuple[Piece, list[Tensor]]:
-        if not results_of(recording.graph):
-            return Piece(None, [], [], recording.handover), []
         try:
-            return self._piece(recording, is_whole=False)
+            return self._piece_if_any(recording, is_whole=False)
         finally:
             self._job.memory.filters.restore()
+
+    def _piece_if_any(self, recording: Recording, is_whole: bool) -> tuple[Piece, list[Tensor]]:
+        if not results_of(recording.graph):
+            return Piece(None, [], [], recording.handover), []
+        return self._piece(recording, is_whole)
 
     def _piece(self, recording: Recording, is_whole: bool) -> tuple[Piece, list[Tensor]]:
         job, call, graph, snapshot = self._job, self._call, recording.graph, self._guards.snapshot
@@ -139,7 +160,9 @@ class Compilation:
         updates, name = self._loras.updates_for(recording), f"{call.region} {len(self.executables)}"
         if not updates:
             job.memory.merged.pop(name, None)
-        binding = Binding(call.region, name, recording.weight_slots, updates, recording.attention, self._is_part)
+        binding = Binding(
+            call.region, name, recording.weight_slots, updates, recording.attention, self._is_part, call.is_block
+        )
         numbers = lift_numbers(graph, self._memo.numbers)
         self.has_new_numbers |= bool(numbers)
         inputs = [*recording.inputs, *numbers]
@@ -175,6 +198,8 @@ class Compilation:
                 if plan and plan.split and any(other.split for other in plans.values()):
                     raise Ineligible("another mode already skips steps")
                 plans.update({name: plan} if plan else {})
+                if self._is_part and MODES[name].spans_steps and self._job.memory.model() is None:
+                    raise Ineligible("a function that runs in pieces has no blocks to skip; compile the module itself")
             except Ineligible as reason:
                 self._notices.append(f"{MODES[name].noun} is off because {reason}")
         return plans
@@ -266,7 +291,7 @@ class Compilation:
         outputs = executable.outputs(self._job, inputs, self._reachable)
         if expected is not None:
             verify(outputs[: len(expected)], expected, tolerance)
-            self._memo.verified[key] = digest
+            self._memo.verified[key] = digest  # of a new build, it is filled in once that is kept
         return Verified(executable, outputs)
 
     def _expected(self) -> list[Tensor]:

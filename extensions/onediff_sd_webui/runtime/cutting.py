@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from ..capture.canonical import name_of
-from ..capture.guards import Guards
+from ..capture.guards import SEALED, Guards
 from ..capture.holes import Hole, function_of, heard_by
 from ..capture.observer import Observer
 from ..capture.record import Recorder, Recording
-from ..capture.structure import flatten, rebuild
+from ..capture.structure import empty_in, flatten, layouts_of, rebuild
 from ..capture.values import SHARED
 from ..graph.ambient import Ambient
 from ..graph.nodes import Ineligible, Unsettled
@@ -59,7 +59,7 @@ class Cutter:
         self._holes_retraced = 0
         self._undo_rewind: Callable[[], object] = lambda: None
         self._after_halt: Ineligible | None = None
-        self._objects = list(call.objects)
+        self._objects: list[Any] = []
 
     @property
     def is_retracing(self) -> bool:
@@ -101,9 +101,9 @@ class Cutter:
                 recorder.refuse(as_refusal(error))
             if error_before := recorder.deferral.error:
                 raise error_before
-            if piece is None or piece.hole is None:
-                return function_of(callee)(*args, **kwargs)
             with eager_regions(False):  # the blocks inside it are regions of their own
+                if piece is None or piece.hole is None:
+                    return function_of(callee)(*args, **kwargs)
                 answer = ask(piece.hole, given)
             self.pieces.append((piece, answer.form))
             if runs_python and reachable_after_a_hole(self._job, self._call, self._guards) is None:
@@ -128,7 +128,7 @@ class Cutter:
             name, cause = f"{self._call.region}.{path}", guards.holes.get(callee, "it lies in a patched layer")
         else:
             name, cause = f"a part of {self._call.region}", callee.cause
-        piece.hole = HoleCall(outline, places, sources, Ambient.now(), runs_python, name, cause)
+        piece.hole = HoleCall(outline, places, sources, Ambient.now(), runs_python and cause not in SEALED, name, cause)
         piece.hole.tell(self._job)
         return piece
 
@@ -139,6 +139,7 @@ class Cutter:
         if deferral.has_others_than(fresh.values()):
             deferral.catch_up()
         deferral.forget()
+        deferral.use_what_was_learned()
         values = dict(enumerate(outputs, first_new))
         for place, view in enumerate(recording.handover.views, first_new + len(outputs)):
             if view.base >= first_new:  # any other is a view of real memory already
@@ -203,10 +204,12 @@ class Cutter:
         alive = {place: each for place, each in recorder.places.alive().items() if place >= len(self._call.inputs)}
         for tensor in alive.values():
             if recorder.deferral.is_hollow(tensor) and not tensor.is_floating_point():  # it may serve as an index
-                tensor.data = _zeros(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+                tensor.data = empty_in(*layouts_of([tensor])).zero_()
         recorder.deferral.forget()
         if self._holes_retraced < len(halt.passed):
-            return self._hand_back(given, Answer(given, form=form, tensors=[_zeros(*each) for each in form[1]]))
+            return self._hand_back(
+                given, Answer(given, form=form, tensors=[empty_in(each).zero_() for each in form[1]])
+            )
 
         for place, tensor in alive.items():
             if halt.places[place] is not None:
@@ -228,10 +231,6 @@ class Cutter:
             "already run. Later calls run without a graph."
         )
         return self.lost
-
-
-def _zeros(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device=device).zero_()
 
 
 def _copy_changes(source: Any, target: Any) -> None:

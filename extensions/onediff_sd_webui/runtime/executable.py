@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -17,6 +17,7 @@ from ..engines.registry import ENGINES
 from ..graph.ambient import plain_torch
 from ..kernels.attention import lending
 from ..modes.base import Level, Step
+from ..weights import equality
 from ..weights.derived import Wanted
 from ..weights.digests import version_of
 from .job import Job
@@ -32,6 +33,7 @@ class Binding(NamedTuple):
     updates: Updates
     attention: HostAttention | None
     is_part: bool  # of a step, which has many of them
+    is_in_a_block: bool
 
 
 class Shortcut(NamedTuple):
@@ -93,7 +95,20 @@ class Executable:
         halves: list[Any] = [inputs[position].chunk(2) for position in program.halved_inputs]
         derived, are_equal = memory.derived.fetch(wanted, version, halves, self._binding.is_part)
         shares_halves = bool(halves) and are_equal
-        return Arguments(inputs, weights, derived, job.settings.capture_lasts, version, shares_halves, job.tell)
+        kept = self._of_the_prompt(job, inputs, weights, version)
+        return Arguments(inputs, weights, derived, job.settings.capture_lasts, version, shares_halves, job.tell, kept)
+
+    def _of_the_prompt(self, job: Job, inputs: Sequence[Tensor], weights: list[Tensor], version: Hashable) -> Any:
+        """On a GPU, comparing the prompt waits for all work. So only a step's first piece does, and no block."""
+        program, binding, memory = self.runner.program, self._binding, job.memory
+        if program.per_prompt is None:
+            return None
+        on_cpu = all(map(equality.reads_are_free, inputs))
+        if binding.is_in_a_block and not on_cpu:
+            return None
+        sources, budget = program.per_prompt.sources(inputs, weights), memory.derived.budget_for_prompts(on_cpu)
+        size = program.per_prompt.bytes
+        return memory.prompts.fetch(binding.piece, program.of_the_prompt, sources, version, size, budget)
 
     def outputs(self, job: Job, inputs: Sequence[Tensor], reachable: list[Tensor]) -> list[Tensor]:
         """Of its own graph, whatever step this is."""
@@ -120,7 +135,7 @@ class Executable:
         else:
             source = (self._identity, tuple(map(id, reachable)), tuple(map(version_of, reachable)))
             state = vars(job.memory.between_steps).setdefault(self.shortcut.mode, {})
-            step = Step(inputs, source, job.host.weights_version(), state, job.tell, run_full, run_shortcut)
+            step = Step(inputs, source, job.host.sampling(), state, job.tell, run_full, run_shortcut)
             with plain_torch():
                 outputs = self.shortcut.answer(step)
         job.report.engines.add(self.engine)

@@ -41,6 +41,7 @@ class Report:
     holes: set[str] = dataclasses.field(default_factory=set)  # the names of those that ran
     notices: dict[tuple[int, str], str] = dataclasses.field(default_factory=dict)  # by model and cause
     replaced_graphs: int = 0  # times that a change to a model gave a known kind of call another graph
+    unguarded_runs: int = 0  # of patches, and of regions' own code; any of them may have changed the model
     compiling: str | None = None  # the name of the region that is being recorded
 
 

@@ -11,12 +11,13 @@ from torch import nn
 from ..capture.forwards import is_own_forward
 from ..capture.host import ATTRIBUTE, Host
 from ..capture.patches import describe_callable
+from ..engines.registry import AUTO, ENGINES
 from ..weights.memory import Memory
+from .blocks import blocks_in, stack_of
+from .directing import directed
 from .executable import Executable
 from .job import Job, Report, Settings
 from .region import Region
-
-_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
 class CompiledModel:
@@ -30,11 +31,12 @@ class CompiledModel:
         previous = CompiledModel.of(module)
         if previous is not None:
             previous.release()
-        self.module, self.host, self.memory = module, host, Memory()
+        self.module, self.host, self.memory = module, host, Memory(module)
         self.name = name or type(module).__name__
         self.latest: Job | None = None
         self._whole = whole
         self._regions: dict[nn.Module, Region] = {}
+        self._directing = contextlib.ExitStack()
         vars(module)[ATTRIBUTE] = self
 
     @staticmethod
@@ -75,31 +77,29 @@ class CompiledModel:
 
     def _attach_all(self, job: Job) -> None:
         job.memory.derived.fit_to(list(self.module.parameters()))
+        blocks = dict(blocks_in(self.module, self.why_left_alone))
+        stack = stack_of(self.module, blocks, self.host)
         parts = {self.module: self.name} if self._whole else {}
-        parts.update({block: f"{self.name}.{path}" for path, block in self._blocks(self.module, "")})
+        parts.update({block: f"{self.name}.{path}" for path, block in blocks.items()})
         for gone in self._regions.keys() - parts.keys():
-            _detach(self._regions.pop(gone))
+            self._detach(self._regions.pop(gone))
         for module, part_name in parts.items():
             if module not in self._regions:
                 self._regions[module] = Region(part_name, module, None, is_block=module is not self.module)
+            self._regions[module].is_in_a_transformer = bool(stack)
             self._attach(module, self._regions[module], job)
-
-    def _blocks(self, module: nn.Module, prefix: str, in_a_wrapper: bool = False) -> Iterator[tuple[str, nn.Module]]:
-        """The outermost modules that own a norm layer, which are the ResBlocks and transformers, and the upsamplers.
-
-        Where another tool has wrapped one, the layers inside it take its place.
-        """
-        in_a_wrapper = in_a_wrapper or self.why_left_alone(module) is not None
-        for name, child in module.named_children():
-            is_block = not isinstance(child, _CONTAINERS) and (_owns_a_norm(child) or _is_an_upsampler(child))
-            if is_block or (in_a_wrapper and _gains_alone(child)):
-                yield prefix + name, child
-            if not is_block or self.why_left_alone(child):
-                yield from self._blocks(child, f"{prefix}{name}.", in_a_wrapper)
+        takes_blocks = job.settings.engine == AUTO or ENGINES[job.settings.engine].takes_blocks
+        whole, apart = self._regions.get(self.module), stack if takes_blocks else frozenset()
+        if whole is not None and whole.blocks != apart:
+            whole.blocks = apart
+            whole.forget()
+        self._directing.close()
+        self._directing.enter_context(directed(self.module, job, is_transformer=bool(stack)))
 
     def detach(self) -> None:
         for region in self._regions.values():
-            _detach(region)
+            self._detach(region)
+        self._directing.close()
         self.memory.filters.restore()
 
     @contextlib.contextmanager
@@ -131,48 +131,37 @@ class CompiledModel:
 
     def why_left_alone(self, module: nn.Module) -> str | None:
         """Other code's forward could only run eagerly, and wrappers that wrap each other end in endless recursion."""
-        current = vars(module).get("forward")
-        if current is None or is_own_forward(module, current):
+        if self._place_in(module) is not None:
             return None
-        return f"its forward was replaced ({describe_callable(self.host, current)})"
+        return f"its forward was replaced ({describe_callable(self.host, module.forward)})"
+
+    def _place_in(self, module: nn.Module) -> tuple[dict[str, Any], str] | None:
+        """Where its own `forward` is, or a region that stands for it."""
+        if "forward" not in vars(module):
+            return vars(module), "forward"
+        places = [(vars(module), "forward"), *self.host.wrapped_forwards(module)]
+        return next(((table, key) for table, key in places if is_own_forward(module, table.get(key))), None)
 
     def _attach(self, module: nn.Module, region: Region, job: Job) -> None:
         region.job = job
-        current = vars(module).get("forward")
-        if current is region:
-            return
-        if cause := self.why_left_alone(module):
+        if (place := self._place_in(module)) is None:
+            cause = self.why_left_alone(module) or ""
             job.tell(f"{region.name} is not compiled as a whole because {cause}", cause)
             return
-        # Other code may have put back a bound method, or a region that it found there and that is no longer in use.
-        region.function = current.function if isinstance(current, Region) else current
-        vars(module)["forward"] = region
+        table, key = place
+        if (current := table.get(key)) is not region:
+            # Other code may have put back a bound method, or a region that it found there and that is no longer in use.
+            region.function = current.function if isinstance(current, Region) else current
+            table[key] = region
 
-
-def _detach(region: Region) -> None:
-    """If other code has wrapped the region since, that wrapper stays, and the region passes its calls through."""
-    region.job = None
-    attributes = vars(region.module)
-    if attributes.get("forward") is region:
-        if region.function is None:
-            del attributes["forward"]
+    def _detach(self, region: Region) -> None:
+        """If unknown code has wrapped the region since, that wrapper stays, and the region passes its calls through."""
+        region.job = None
+        assert region.module is not None
+        table, key = self._place_in(region.module) or ({}, "")
+        if table.get(key) is not region:
+            return
+        if region.function is None and table is vars(region.module) and key == "forward":
+            del table[key]
         else:
-            attributes["forward"] = region.function
-
-
-def _gains_alone(layer: nn.Module) -> bool:
-    """A GPU runs a single layer on the same kernel with a graph as without one."""
-    return isinstance(layer, (nn.Conv2d, nn.Linear)) and layer.weight.is_cpu
-
-
-def _is_an_upsampler(module: nn.Module) -> bool:
-    """Their convolutions are a UNet's largest."""
-    return "Upsample" in type(module).__name__ and any(isinstance(child, nn.Conv2d) for child in module.children())
-
-
-def _owns_a_norm(module: nn.Module) -> bool:
-    for child in module.children():
-        layers = list(child) if isinstance(child, nn.Sequential) else [child]
-        if any("Norm" in type(layer).__name__ for layer in layers):
-            return True
-    return False
+            table[key] = region.__wrapped__

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..capture.guards import Guards
+from ..capture.edits import Containers
+from ..capture.guards import OWN_BLOCK, Guards
 from ..capture.holes import function_of
 from ..capture.snapshot import Snapshot
-from ..capture.structure import Outline, flatten, rebuild
+from ..capture.structure import Outline, flatten, layouts_of, rebuild
 from ..capture.values import Handover
 from ..graph.ambient import Ambient
 from ..graph.nodes import Ineligible
@@ -26,6 +27,7 @@ ARGUMENT, MODULE, CONSTANT = "argument", "module", "constant"  # where a hole's 
 class Call(NamedTuple):
     region: str
     is_block: bool
+    is_in_a_transformer: bool
     args: tuple[Any, ...]  # these two as `Host.graph_arguments` gave them
     kwargs: dict[str, Any]
     outline: Outline
@@ -39,7 +41,7 @@ class HoleCall(NamedTuple):
     tensors: list[int]  # each a place, or the complement of a weight's slot
     objects: list[tuple[str, Any]]
     ambient: Ambient
-    runs_python: bool
+    runs_python: bool  # that may change anything
     name: str
     cause: str
 
@@ -52,8 +54,9 @@ class HoleCall(NamedTuple):
         return rebuild(self.outline, tensors, objects)
 
     def tell(self, job: Job) -> None:
-        job.report.holes.add(self.name)
-        job.tell(f"{self.name} runs outside the graph because {self.cause}", self.cause)
+        if self.cause != OWN_BLOCK:
+            job.report.holes.add(self.name)
+            job.tell(f"{self.name} runs outside the graph because {self.cause}", self.cause)
 
 
 class Answer(NamedTuple):
@@ -70,7 +73,7 @@ def ask(hole: HoleCall, given: Any) -> Answer:
     """Runs the hole."""
     callee, args, kwargs = given
     before, _ = flatten(given, [], with_modules=True)
-    layouts = _layouts(before)
+    layouts = layouts_of(before)
     try:
         result = hole.ambient.call(function_of(callee), args, kwargs)
     except Exception as error:
@@ -79,16 +82,12 @@ def ask(hole: HoleCall, given: Any) -> Answer:
         tensors, outline = flatten((given, result), objects := list[Any](), with_modules=True)
     except Ineligible:
         return Answer(given, result)
-    is_as_it_was = (outline[2][0], len(objects), _layouts(before)) == (hole.outline, len(hole.objects), layouts)
+    is_as_it_was = (outline[2][0], len(objects), layouts_of(before)) == (hole.outline, len(hole.objects), layouts)
     fresh = tensors[len(before) :]
     needs_gradients = hole.ambient.gradients and any(each.requires_grad for each in fresh)
     if needs_gradients or not (is_as_it_was and all(map(operator.is_, tensors, before))):
         return Answer(given, result)
-    return Answer(given, result, form=(outline[2][1], _layouts(fresh)), tensors=fresh)
-
-
-def _layouts(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
-    return tuple((each.shape, each.stride(), each.dtype, each.device) for each in tensors)
+    return Answer(given, result, form=(outline[2][1], layouts_of(fresh)), tensors=fresh)
 
 
 @dataclass(eq=False)
@@ -99,7 +98,13 @@ class Piece:
     handover: Handover
     hole: HoleCall | None = None
     after: dict[Hashable, Piece] = field(default_factory=dict)  # by the form of the hole's answer
-    result: Outline = None  # of the call, in the last piece
+    result: Outline = None  # in the last piece: of the call's result and its edits, over the inputs and its own results
+
+    def answer(self, call: Call, outputs: Sequence[Tensor]) -> Any:
+        result, edits = rebuild(self.result, [*call.inputs, *outputs])
+        if edits:
+            Containers(call.args, call.kwargs).apply(edits)
+        return result
 
 
 class Halt(NamedTuple):
@@ -116,15 +121,26 @@ class Halt(NamedTuple):
 class Route:
     """All the pieces for one kind of call."""
 
-    def __init__(self, first: Piece, executables: list[Executable]) -> None:
+    def __init__(self, first: Piece, executables: list[Executable], edits_arguments: bool) -> None:
         self.first = first
         self.executables = executables
+        self.edits_arguments = edits_arguments
         self.forks = 0  # further forms that its holes' answers have had
+        self.idle_forks: set[Piece] = set()  # those that never came again
+
+    def add_fork(self, halt: Halt, fork: Route) -> None:
+        piece, form = halt.passed[-1]
+        piece.after[form], self.executables = fork.first, self.executables + fork.executables
+        self.edits_arguments |= fork.edits_arguments
+        self.forks += 1
+        self.idle_forks.add(fork.first)
 
     def run(self, job: Job, call: Call, guards: Guards, reachable: list[Tensor]) -> Any:
         """The call's result, or a Halt. It raises only while no hole has run."""
         piece, places, halt = self.first, list[Any](call.inputs), None
         passed: list[tuple[Piece, Any]] = []
+        if self.edits_arguments:
+            Containers(call.args, call.kwargs).refuse_twins()
         while True:
             try:
                 inputs = [*map(places.__getitem__, piece.inputs), *piece.numbers]
@@ -135,21 +151,24 @@ class Route:
                 return halt._replace(failure=error)
             if piece.hole is None:
                 count("graph_calls")
-                return rebuild(piece.result, outputs)
+                return piece.answer(call, outputs)
             piece.handover.apply(places, outputs)
             del inputs, outputs, halt
             piece.hole.tell(job)
+            runs_before = job.report.unguarded_runs
             answer = ask(piece.hole, piece.hole.given(call, places, reachable, guards.snapshot))
             passed.append((piece, answer.form))
             places += answer.tensors
             halt = Halt(passed, places, answer, guards.snapshot)
-            if piece.hole.runs_python:
+            job.report.unguarded_runs += piece.hole.runs_python
+            if job.report.unguarded_runs != runs_before:
                 if (now := reachable_after_a_hole(job, call, guards)) is None:
                     return halt._replace(changed_the_model=True)
                 reachable = now
             if answer.form not in piece.after:
                 return halt
             piece = piece.after[answer.form]
+            self.idle_forks.discard(piece)
 
 
 def reachable_after_a_hole(job: Job, call: Call, guards: Guards) -> list[Tensor] | None:

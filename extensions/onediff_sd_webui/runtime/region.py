@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from torch.nn.modules import module as module_globals
 
 from ..cache.measurements import timed
+from ..capture.edits import Containers
 from ..capture.forwards import StandIn, is_own_forward
-from ..capture.guards import Guards, refuse_gradients, refuse_offloaded_weights
+from ..capture.guards import Guards, refuse_gradients
 from ..capture.holes import Hole
 from ..capture.patches import innermost
-from ..capture.structure import Outline, flatten
+from ..capture.structure import Outline, flatten, layouts_of
 from ..capture.unused import without_unused
 from ..engines.diagnosis import EngineFailure
 from ..engines.registry import ENGINES
@@ -35,7 +36,8 @@ from .timing import Timing
 MAX_KINDS_OF_CALL = 64
 MAX_SCALAR_KINDS = 8  # for calls that differ only in plain arguments, were costly to record, and never came again
 MAX_FRUITLESS_RECORDINGS = 8  # in a row, before a region rests
-MAX_FORKS = 8
+MAX_IDLE_FORKS = 8  # that never came again, as when a step's number is read
+MAX_FORKS = 64  # beyond it a route starts afresh, as after many lengths of prompt
 REST_AFTER_FAILURE = 8  # calls
 _CHANGING_STATE = "its attributes keep changing from call to call"
 
@@ -63,6 +65,8 @@ class Region(StandIn):
         "_outcomes",
         "_rest",
         "_unrepaid",
+        "blocks",
+        "is_in_a_transformer",
         "job",
         "name",
     )
@@ -73,6 +77,8 @@ class Region(StandIn):
         super().__init__(module, function)
         self.name = name
         self.job: Job | None = None  # without one, it passes its calls through
+        self.blocks: frozenset[nn.Module] = frozenset()  # a transformer's, which its own graphs leave out
+        self.is_in_a_transformer = False
         self._is_block = is_block
         self._unrepaid: set[_Signature] = set()
         self._guards: Guards | None = None
@@ -87,6 +93,13 @@ class Region(StandIn):
         job = self.job
         if job is None or regions_are_eager():
             return self.__wrapped__(*args, **kwargs)
+        director = getattr(job.memory.between_steps, "director", None)
+        if director is None:
+            return self._answer(job, args, kwargs)
+        run = functools.partial(self._answer, job, args, kwargs)
+        return director.call_region(self.name, self._is_block, run, (args, kwargs))
+
+    def _answer(self, job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self._lock:
             start = time.perf_counter()
             try:
@@ -104,8 +117,10 @@ class Region(StandIn):
                     return self._compile(job, found, args, kwargs, result, self._after_halt(job, found, route, result))
             if outcome is None:
                 return self._compile(job, found, args, kwargs)
+            found = None  # type: ignore[assignment]  # it holds tensors that the call may drop from a list
         assert isinstance(outcome, Ineligible)
         job.count_eager_call(self.name, outcome)
+        job.report.unguarded_runs += 1
         job.memory.filters.restore(self.name)
         return self._fall_back(job, args, kwargs)
 
@@ -140,17 +155,18 @@ class Region(StandIn):
             token,
             job.settings.engine,
             tuple(job.settings.modes.items()),
-            tuple((x.shape, x.stride(), x.dtype, x.device) for x in inputs),
+            layouts_of(inputs),
             tuple(autocast_state().items()),
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
             torch.get_default_dtype(),
         )
         signature = _Signature(circumstances, outline)
+        call = Call(self.name, self._is_block, self.is_in_a_transformer, args, kwargs, outline, inputs, objects, token)
         refuse_gradients(inputs, reachable)
 
         outcome = self._outcomes.get(signature)
-        if isinstance(outcome, Route) and any(each.is_outdated(job) for each in outcome.executables):
+        if isinstance(outcome, Route) and _is_outdated(job, outcome):
             del self._outcomes[signature]
             outcome = None
         elif outcome is not None:
@@ -159,8 +175,7 @@ class Region(StandIn):
             if not isinstance(outcome, Route):  # which has first to run to its end
                 self._fruitless = 0
         else:
-            outcome = self._refusal_before_recording(guards, signature, inputs)
-        call = Call(self.name, self._is_block, args, kwargs, outline, inputs, objects, token)
+            outcome = self._refusal_before_recording(guards, signature, call)
         return Found(call, signature, reachable, outcome)
 
     def wake(self) -> None:
@@ -181,7 +196,8 @@ class Region(StandIn):
     def _graph_arguments(self, job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         return job.host.graph_arguments(self.module, args, kwargs, bool(self._current_guards(job).holes))
 
-    def _refusal_before_recording(self, guards: Guards, signature: _Signature, inputs: list[Tensor]) -> Any:
+    def _refusal_before_recording(self, guards: Guards, signature: _Signature, call: Call) -> Any:
+        inputs, routes = call.inputs, [each for each in self._outcomes.values() if isinstance(each, Route)]
         self._unrepaid &= self._outcomes.keys()
         if sum(known.circumstances == signature.circumstances for known in self._unrepaid) >= MAX_SCALAR_KINDS:
             raise Ineligible("a plain argument takes a new value on every call; pass it as a tensor")
@@ -190,7 +206,9 @@ class Region(StandIn):
         try:
             guards.refuse_patches()
             guards.refuse_costly_holes(inputs)
-            refuse_offloaded_weights(self.module, inputs)
+            guards.refuse_offloaded_weights(inputs)
+            if not self._is_block and any(each.edits_arguments for each in routes):
+                Containers(call.args, call.kwargs).refuse_tensors()  # since even its recording would hold them
         except Unsettled:
             raise
         except Ineligible as refusal:
@@ -200,7 +218,7 @@ class Region(StandIn):
     def _current_guards(self, job: Job) -> Guards:
         if self._guards is None:
             is_forward = self.module is not None and is_own_forward(self.module, self)
-            self._guards = Guards(job.host, self.module, None if is_forward else self.function)
+            self._guards = Guards(job.host, self.module, None if is_forward else self.function, self.blocks)
         return self._guards
 
     def _run(self, job: Job, route: Route, found: Found, guard_seconds: float) -> Any:
@@ -240,7 +258,9 @@ class Region(StandIn):
             return Unsettled(self._after_failure(job, found, halt.failure) or f"its graph stopped ({halt.failure})")
         if halt.changed_the_model:
             return WritesState("a patch changes the model while it runs")
-        return Ineligible("a patch keeps changing the shape of its result") if route.forks >= MAX_FORKS else None
+        if len(route.idle_forks) >= MAX_IDLE_FORKS:
+            return Ineligible("a patch or a value that it reads keeps changing what follows")
+        return None
 
     def _compile(
         self,
@@ -257,7 +277,8 @@ class Region(StandIn):
             flatten(without_unused(self.__wrapped__, args, kwargs), objects := list[Any]())
         kind = self.module if self.module is not None else innermost(self.function)
         compilation = Compilation(job, guards, found.call, getattr(kind, "__qualname__", type(kind).__qualname__))
-        job.report.compiling = self.name
+        job.report.unguarded_runs += 1
+        outer, job.report.compiling = job.report.compiling, self.name
         try:
             recorded = compilation.record(
                 functools.partial(self.__wrapped__, *args, **kwargs), objects, halt, after_halt
@@ -267,11 +288,13 @@ class Region(StandIn):
             except Exception as error:
                 refusal = as_refusal(error)
             else:
-                self._keep(job, found, compilation, Route(first, compilation.executables), halt)
+                self._keep(
+                    job, found, compilation, Route(first, compilation.executables, compilation.edits_arguments), halt
+                )
                 return result
             result = compilation.eager_result(recorded)
         finally:
-            job.report.compiling = None
+            job.report.compiling = outer
             if compilation.is_lost:
                 self._rest = (-1, Ineligible("a patch changes the model while it runs"))
         self._note_refusal(job, found.signature, refusal)
@@ -281,9 +304,7 @@ class Region(StandIn):
         count("graph_calls")
         self._met_a_nan = False
         if halt and isinstance(trunk := found.outcome, Route):
-            piece, form = halt.passed[-1]
-            piece.after[form], trunk.executables = route.first, trunk.executables + route.executables
-            trunk.forks += 1
+            trunk.add_fork(halt, route)
             return
         if compilation.has_computed:
             count("extra_calls")
@@ -321,6 +342,10 @@ class Region(StandIn):
         self._fruitless += weight
         if self._fruitless > MAX_FRUITLESS_RECORDINGS:
             self._rest = (2 ** min(self._fruitless - 5, 8), reason)
+
+
+def _is_outdated(job: Job, route: Route) -> bool:
+    return route.forks > MAX_FORKS or any(each.is_outdated(job) for each in route.executables)
 
 
 def _keys(route: Route) -> list[str]:

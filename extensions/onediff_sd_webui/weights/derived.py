@@ -100,7 +100,11 @@ class DerivedWeights:
         return sum(entry.value.nbytes for entry in list(self._entries.values()) if entry.mode == mode)
 
     def fit_to(self, weights: Sequence[Tensor]) -> None:
-        self.model_bytes = sum(weight.nbytes for weight in weights)
+        with torch._C.DisableTorchFunctionSubclass():
+            self.model_bytes = sum(weight.nbytes for weight in weights)
+
+    def budget_for_prompts(self, on_cpu: bool) -> float:
+        return max(SHARE_FOR_PROMPTS * self.model_bytes, SMALLEST_BUDGET / 16 if on_cpu else 0)
 
     def drop_replaced(self, region: str, tensors: Sequence[Tensor]) -> None:
         """A replaced weight may live on, as Forge's backup or beneath a merged LoRA, and would hold its values."""
@@ -117,7 +121,7 @@ class DerivedWeights:
         """Each value, or None where it does not fit and its kernel must do without.
 
         It also answers the caller's own `question` of equality, so that a GPU is read only once. `is_part`: a step
-        asks many times, so it does without a text's values if each would cost a read.
+        asks many times, so it does without the values whose check would cost a read each time.
         """
         with self.lock:
             if wanted and wanted[0].weights[0].is_cuda:
@@ -178,7 +182,7 @@ class DerivedWeights:
         if not wanted.inputs:
             budget = max(SMALLEST_BUDGET, SHARE_ON_A_CPU * model) if on_cpu else SHARE_ON_A_GPU * model
             return sum(held.values()) + wanted.bytes <= budget
-        budget = max(SHARE_FOR_PROMPTS * model, SMALLEST_BUDGET / 16 if on_cpu else 0)
+        budget = self.budget_for_prompts(on_cpu)
         if 2 * wanted.bytes > budget:  # cond and uncond may take turns, and must not evict each other
             return False
         for key in list(held):
@@ -196,6 +200,8 @@ class DerivedWeights:
 
 def _reads(wanted: Wanted, version: Hashable) -> bool:
     texts = wanted.inputs.values()
+    if version is None and not wanted.op.mode and not equality.reads_are_free(wanted.weights[0]):
+        return True
     return not all(equality.reads_are_free(each) or _LatestText.can_follow(each, version) for each in texts)
 
 

@@ -2,14 +2,20 @@
 
 import collections
 import threading
+import weakref
+
+from torch import nn
 
 from .derived import DerivedWeights
 from .filters import Filters
 from .merged import MergedWeights
+from .prompts import PromptValues
 
 
 class Memory:
-    def __init__(self) -> None:
+    def __init__(self, model: nn.Module | None = None) -> None:
+        self.model = weakref.ref(model) if model is not None else lambda: None
+        self.prompts = PromptValues()
         self.derived = DerivedWeights()
         self.filters = Filters()
         self.merged: dict[str, MergedWeights] = collections.defaultdict(MergedWeights)  # by region
@@ -25,6 +31,7 @@ class Memory:
     def free(self) -> None:
         with self.derived.lock:
             self.derived.release()
+            self.prompts.release()
             self.merged.clear()
         self.end_sampling()
         self.filters.restore()

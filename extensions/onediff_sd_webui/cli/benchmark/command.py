@@ -11,7 +11,17 @@ from typing import Any
 from ...engines.diagnosis import EngineFailure
 from ...engines.registry import EAGER, REPLAY
 from ..arguments import chip, multiple_of
-from .plan import BASELINES, CONTENDERS, DTYPES, PARTS_OF_WORK, Plan, usual_contenders, usual_plan
+from .plan import (
+    BASELINES,
+    CONTENDERS,
+    DTYPES,
+    FLUX,
+    PARTS_OF_WORK,
+    Plan,
+    depth_that_fits,
+    usual_contenders,
+    usual_plan,
+)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -73,6 +83,9 @@ def race(plan: Plan, contenders: Sequence[str]) -> dict[str, Any]:
 
 
 def _plans(arguments: argparse.Namespace, device: str) -> list[Plan]:
+    import psutil
+    import torch
+
     from ...cache.folder import typed_path
     from ...hosts.diffusers import full_size
 
@@ -89,11 +102,15 @@ def _plans(arguments: argparse.Namespace, device: str) -> list[Plan]:
             raise argparse.ArgumentTypeError(
                 f"{checkpoint} holds a full-size {family} model, which does not suit {wanted}"
             )
-        works = [work for work in works if work != other]
+        if FLUX in (arguments.work or ()):
+            raise argparse.ArgumentTypeError(f"the work {FLUX} takes no checkpoint")
+        works = [work for work in works if work not in (other, FLUX)]
     given = {name: getattr(arguments, name) for name in ("dtype", "rounds", "steps", "patience", "swaps", "restarts")}
     given.update(against=arguments.against, narrow=arguments.narrow, checkpoint=checkpoint and str(checkpoint))
     changes = {name: value for name, value in given.items() if value is not None}
     plans = [dataclasses.replace(usual_plan(work, device, family), **changes) for work in works]
+    memory = psutil.virtual_memory().total if device == "cpu" else torch.cuda.get_device_properties(device).total_memory
+    plans = [dataclasses.replace(plan, depth=depth_that_fits(memory, plan.dtype)) for plan in plans]
     return [dataclasses.replace(plan, size=size) for plan in plans for size in arguments.size or [plan.size]]
 
 

@@ -35,7 +35,7 @@ class Counter(TorchDispatchMode):
         keys = [(META, dtype) for dtype in DTYPES.values()]
         LOADED.update(dict.fromkeys(keys, Loaded(self)))
         try:
-            with torch.no_grad(), _FusedAttention(), self:
+            with torch.no_grad(), _FusedKernels(), self:
                 yield
         finally:
             for key in keys:
@@ -77,10 +77,13 @@ class Counter(TorchDispatchMode):
             self.bytes += math.prod(sides) * tensor.element_size()
 
 
-class _FusedAttention(TorchFunctionMode):
-    """On meta tensors torch would take attention apart."""
+class _FusedKernels(TorchFunctionMode):
+    """On meta tensors torch would take attention and RMSNorm apart."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is functional.scaled_dot_product_attention:
-            return fused_attention(*args[:3], None, "efficient")
+            given = [*args, *(kwargs[name] for name in ("query", "key", "value") if name in (kwargs or ()))]
+            return fused_attention(*given[:3], None, "efficient")
+        if name_of(func) == "rms_norm":
+            return functional.layer_norm(*args[:2])
         return func(*args, **kwargs or {})

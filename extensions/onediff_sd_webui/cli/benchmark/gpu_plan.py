@@ -1,6 +1,7 @@
 """`bench --gpu-plan`: compiles the kernels for a chip, and counts the work of a step there. It needs no GPU."""
 
 import argparse
+import functools
 import json
 import sys
 from collections.abc import Callable, Sequence
@@ -11,19 +12,22 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ... import passes
+from ...capture.host import Host
 from ...capture.record import Recorder
+from ...capture.structure import flatten, layouts_of, rebuild
 from ...engines.native.gpu_kernels import OLDEST_CHIP
 from ...engines.native.gpu_pass import use_cuda_kernels
 from ...engines.program import Program
 from ...graph import serialise
 from ...graph.nodes import TIMESTEP
-from ...hosts.diffusers.full_size import SD15, SDXL, VAE, Part
+from ...hosts.diffusers.full_size import FLUX, SD15, SDXL, VAE, Part
 from ...kernels.cuda import nvrtc
 from ...kernels.cuda.libraries import NvidiaError
 from ...passes.attention_ways import ANY_SHAPE
+from ...runtime.blocks import blocks_in, stack_of
 from ..table import format_table
 from .counting import META, Counter
-from .plan import IMAGE, usual_plan
+from .plan import DTYPES, IMAGE, usual_plan
 
 Counts = dict[str, int]
 
@@ -33,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     if chip < OLDEST_CHIP:
         raise argparse.ArgumentTypeError(f"the kernels need sm_{OLDEST_CHIP} or later, not sm_{chip}")
     if len(works) != 1 or works == [IMAGE] or len(arguments.size or ()) > 1:
-        raise argparse.ArgumentTypeError(f"--gpu-plan takes one size and one work: {SD15}, {SDXL} or {VAE}")
+        raise argparse.ArgumentTypeError(f"--gpu-plan takes one size and one work: {SD15}, {SDXL}, {VAE} or {FLUX}")
     try:
         kernels = _compiled(chip)
     except NvidiaError as error:
@@ -41,9 +45,11 @@ def run(arguments: argparse.Namespace) -> int:
         return 1
     size = arguments.size[0] if arguments.size else usual_plan(works[0], "cuda").size
     part = Part(works[0], arguments.narrow)
-    inputs = [each.to(META, torch.float16) for each in part.inputs(size, 0)]
-    counts = count(under_autocast(part.half()), inputs)
-    figures = {"chip": f"sm_{chip}", "work": works[0], "size": size, "kernels": kernels, **counts}
+    dtype = usual_plan(works[0], "cuda").dtype
+    inputs = [each.to(META, getattr(torch, DTYPES[dtype])) for each in part.inputs(size, 0)]
+    part.to(inputs[0].dtype)
+    counts = count_by_blocks(part, inputs) if works == [FLUX] else count(under_autocast(part), inputs)
+    figures = {"chip": f"sm_{chip}", "work": works[0], "size": size, "dtype": dtype, "kernels": kernels, **counts}
     print(json.dumps(figures, indent=2) if arguments.json else _as_text(figures))
     return 0
 
@@ -81,7 +87,30 @@ def _in_fp32(layer: Any, x: Tensor, narrows: bool) -> Tensor:
 @torch.no_grad()
 def count(model: nn.Module, inputs: Sequence[Tensor]) -> dict[str, Counts]:
     """For a call in the middle of a job in the WebUI."""
-    return {"eager": _counted(lambda: model(*inputs)), "native": _counted(_native_step(model, inputs))}
+    native = _native_step(model, list(model.parameters()), inputs, is_block=False)
+    return {"eager": _counted(lambda: model(*inputs)), "native": _counted(lambda: native(inputs))}
+
+
+@torch.no_grad()
+def count_by_blocks(part: Part, inputs: Sequence[Tensor]) -> dict[str, Counts]:
+    """For a transformer in a pipeline. The little work outside its blocks counts as eager's on both sides."""
+    eager, steps = _counted(lambda: part(*inputs)), dict[Any, Any]()
+
+    def answer(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        given, outline = flatten((args, kwargs))
+        if (key := (type(block), layouts_of(given))) not in steps:
+
+            def call(*tensors: Tensor) -> Any:
+                args, kwargs = rebuild(outline, tensors)
+                return type(block).forward(block, *args, **kwargs)
+
+            steps[key] = _native_step(call, list(block.parameters()), given, is_block=True)
+        return steps[key](given)
+
+    for block in stack_of(part.model, dict(blocks_in(part.model, lambda _: False)), Host()):
+        vars(block)["forward"] = functools.partial(answer, block)
+    part(*inputs)
+    return {"eager": eager, "native": _counted(lambda: part(*inputs))}
 
 
 def _counted(work: Callable[[], Any]) -> Counts:
@@ -90,27 +119,31 @@ def _counted(work: Callable[[], Any]) -> Counts:
     return {"launches": counter.launches, "bytes": counter.bytes}
 
 
-def _native_step(model: nn.Module, inputs: Sequence[Tensor]) -> Callable[[], Any]:
-    parameters, is_a_unet = list(model.parameters()), len(inputs) > 1
+def _native_step(
+    model: Callable[..., Any], parameters: list[Any], inputs: Sequence[Tensor], *, is_block: bool
+) -> Callable[[Sequence[Tensor]], Any]:
+    is_a_unet = len(inputs) > 1 and not is_block
     slots = {id(weight): slot for slot, weight in enumerate(parameters)}
     recorder = Recorder(inputs, lambda tensor: slots.get(id(tensor)))
     if is_a_unet:
         recorder.give_role(TIMESTEP, inputs[1])
     with recorder.listening():
         result = model(*inputs)
-    recording = recorder.finish([result])
+    results, outline = flatten(result)
+    recording = recorder.finish(results)
     graph = serialise.loads(serialise.dumps(recording.graph).replace('"meta"', '"cuda:0"'))
-    passes.rewrite(graph, attention={ANY_SHAPE: "efficient"}, of_engine=[use_cuda_kernels])
+    passes.rewrite(graph, is_block=is_block, attention={ANY_SHAPE: "efficient"}, of_engine=[use_cuda_kernels])
     program = Program(serialise.loads(serialise.dumps(graph).replace('"cuda:0"', '"meta"')))
 
     weights: list[Tensor] = [parameters[slot] for slot in recording.weight_slots]
     for position in program.filters if is_a_unet else ():
         weights[position] = weights[position].contiguous(memory_format=torch.channels_last)
     derived = [
-        each.op(*(inputs[i] for i in each.inputs), *(weights[i] for i in each.weights)) for each in program.derived
+        None if is_block else each.op(*(inputs[i] for i in each.inputs), *(weights[i] for i in each.weights))
+        for each in program.derived
     ]
     resident, routine = [*weights, *derived, *program.constants()], program.ways[bool(program.halved_inputs)]
-    return lambda: routine([*program.fresh_values(inputs, weights), *resident])
+    return lambda given: rebuild(outline, routine([*program.fresh_values(given, weights), *resident]))
 
 
 def _as_text(figures: dict[str, Any]) -> str:
@@ -121,7 +154,7 @@ def _as_text(figures: dict[str, Any]) -> str:
     shares = ["native's share", *(f"{native[each] / eager[each]:.0%}" for each in ("launches", "bytes"))]
     return "\n".join(
         [
-            f"{figures['work']}, {figures['size']}x{figures['size']}, fp16. "
+            f"{figures['work']}, {figures['size']}x{figures['size']}, {figures['dtype']}. "
             f"NVRTC {figures['kernels']['nvrtc']} compiled the kernels for {figures['chip']}.",
             format_table([["", "Kernel launches", "MB moved outside products and attention"], *rows, shares]),
             "These are counts, not speeds.",

@@ -33,7 +33,7 @@ class Lane:
     def __init__(self, name: str, plan: Plan, folder: Path) -> None:
         self._name, self._plan, self._folder = name, plan, folder
         self._device, self._dtype = torch.device(plan.device), getattr(torch, DTYPES[plan.dtype])
-        self._parts = [Part(each, plan.narrow) for each in plan.parts]
+        self._parts = [Part(each, plan.narrow, plan.depth) for each in plan.parts]
         self._engine = name if name not in MODES else AUTO if plan.against == EAGER else plan.against
         self._engine = REPLAY if name == UNBUILT else self._engine
         self._runners: list[peers.Runner] = []

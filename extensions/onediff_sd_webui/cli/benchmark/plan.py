@@ -6,8 +6,8 @@ from ...engines import registry as engines
 from ...engines.registry import EAGER, REPLAY
 from ...modes import registry as modes
 
-IMAGE = "image"
-PARTS_OF_WORK = {"sd15": ("sd15",), "sdxl": ("sdxl",), "vae": ("vae",), IMAGE: ("sd15", "vae")}
+IMAGE, FLUX = "image", "flux"
+PARTS_OF_WORK = {"sd15": ("sd15",), "sdxl": ("sdxl",), "vae": ("vae",), IMAGE: ("sd15", "vae"), FLUX: (FLUX,)}
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 COMPILE, FROZEN, TUNED, OPENVINO, ONNX_RUNTIME = "compile", "compile-frozen", "compile-tuned", "openvino", "onnxruntime"
@@ -23,6 +23,7 @@ MODES = {
 BASELINES = (EAGER, REPLAY, "native")
 CONTENDERS = (EAGER, *ENGINES, *PEERS, *MODES)
 ON_REQUEST = ("oneflow", TUNED)  # on a CPU, each would take longer than all the others together
+_WEIGHTS_PER_FLUX_DEPTH = 623_000_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Plan:
     restarts: bool = True
     narrow: bool = False
     against: str = EAGER
+    depth: int = 19  # Flux's double blocks, each with two single ones
 
     @property
     def on_gpu(self) -> bool:
@@ -52,7 +54,8 @@ class Plan:
     @property
     def title(self) -> str:
         names = {"sd15": "SD1.5", "sdxl": "SDXL"}
-        what = {"vae": "VAE decode", IMAGE: f"{names[self.family]} image of {self.steps} steps"}.get(self.work)
+        image, flux = f"{names[self.family]} image of {self.steps} steps", f"Flux step of {3 * self.depth} blocks"
+        what = {"vae": "VAE decode", IMAGE: image, FLUX: flux}.get(self.work)
         return f"{what or names[self.work] + ' step of batch 2'}, {self.size}x{self.size}, {self.dtype}"
 
 
@@ -60,7 +63,13 @@ def usual_plan(work: str, device: str, family: str = "sd15") -> Plan:
     if device == "cpu":
         return Plan(work, device, "fp32", size=512, rounds=3, steps=4, family=family)
     is_xl = work == "sdxl" or (work == IMAGE and family == "sdxl")
-    return Plan(work, device, "fp16", 1024 if is_xl else 512, 5 if work == IMAGE else 30, steps=20, family=family)
+    size, dtype = 1024 if is_xl or work == FLUX else 512, "bf16" if work == FLUX else "fp16"
+    return Plan(work, device, dtype, size, 5 if work == IMAGE else 30, steps=20, family=family)
+
+
+def depth_that_fits(memory_bytes: int, dtype: str) -> int:
+    """In a quarter of the memory, since a peer holds two more copies of the weights while it exports them."""
+    return max(1, min(19, memory_bytes // 4 // (_WEIGHTS_PER_FLUX_DEPTH * (4 if dtype == "fp32" else 2))))
 
 
 def usual_contenders(device: str) -> list[str]:

@@ -16,11 +16,13 @@ from ...passes.patterns import (
     is_plain_linear,
     sole_user,
 )
+from ...passes.tokens import use_token_kernels
 
 _TO_PIXELS, _TO_CHANNELS = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
 def use_cpp_kernels(graph: fx.Graph) -> None:
+    use_token_kernels(graph, is_cpu_fp32, cpu_ops.native_joined_norms, cpu_ops.native_joined_terms)
     for node in calls(graph, "group_norm"):
         if is_cpu_fp32(node) and len(spec(node).shape) == 4:
             _group_norm(graph, node)

@@ -10,6 +10,7 @@ from torch.nn import functional
 from ...graph.ambient import plain_torch
 from ...graph.ops import attention
 from ...kernels import channels_last, products, winograd
+from ...kernels import tokens as token_ops
 from ...kernels.accuracy import relative_error
 from ...kernels.cpp import ops as cpu_ops
 from ...kernels.cpp.library import library
@@ -54,12 +55,22 @@ def pairs() -> list[Pair]:
     ]
 
 
+def _token_pairs() -> list[Pair]:
+    x, row = torch.randn(2, 9, 3, 40), torch.randn(40)
+    norms = [token_ops.Norm(x, 1e-6, True, row, row, row, 1.0, x, torch.randn(9, 1, 80), -1.0)], 1
+    terms = [token_ops.Term(x, activation, row, x) for activation in (token_ops.SILU, token_ops.TANH_GELU)], -1
+    return [
+        (lambda: cpu_ops.native_joined_norms(*norms), lambda: token_ops.joined_norms(*norms)),
+        (lambda: cpu_ops.native_joined_terms(*terms), lambda: token_ops.joined_terms(*terms)),
+    ]
+
+
 @torch.no_grad()
 def try_library(content: bytes, threads: int) -> None:
     """Loads it for good, so only a worker may call this."""
     torch.set_num_threads(threads)
     expected = digest_of([weight := torch.randn(300, 1000)])
     library.loaded = open_library(content)
-    for ours, theirs in [*pairs(), (lambda: digest_of([weight]) - expected, lambda: 0 * expected)]:
+    for ours, theirs in [*pairs(), *_token_pairs(), (lambda: digest_of([weight]) - expected, lambda: 0 * expected)]:
         if relative_error(ours(), theirs()) > 1e-4:
             raise RuntimeError("a native kernel did not give torch's result")

@@ -7,8 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...capture.canonical import tensors_in
+from ...capture.structure import map_leaves
 from ...graph.ops import OPS
 from ...kernels.cuda import cards, driver, nvrtc, ops
+from ...kernels.cuda import token_ops as token_ops  # which enter the table of ops
 from ...kernels.cuda.launches import LOADED, ON_TORCH, Launches, Loaded
 from ...weights import digests
 from .. import gpu_trials
@@ -41,9 +44,9 @@ def try_kernel(kernel: str, dtype: torch.dtype, device: torch.device) -> Message
         else:
             # Without the op's fallback, which would pass any comparison.
             on_kernels = OPS[kernel].function.__wrapped__  # type: ignore[attr-defined]
-            ours = functools.partial(on_kernels, Launches(kernel, arguments[0]), *arguments)
+            ours = functools.partial(on_kernels, Launches(kernel, next(tensors_in(arguments))), *arguments)
             theirs = functools.partial(ON_TORCH[kernel], *arguments)
-            wide = [each.float() if isinstance(each, Tensor) else each for each in arguments]
+            wide = map_leaves(arguments, lambda each: each.float() if isinstance(each, Tensor) else each)
             fault = gpu_trials.check(ours, ON_TORCH[kernel](*wide), _LIMITS[dtype])
         if fault:
             return {"fault": fault}

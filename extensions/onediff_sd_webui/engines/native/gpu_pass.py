@@ -9,13 +9,17 @@ from torch import fx
 from ...graph.nodes import add_call, add_permute, bypass, calls, drop_unused, is_call, replace, spec
 from ...kernels.channels_last import to_channels_last
 from ...kernels.cuda import ops as cuda_ops
+from ...kernels.cuda.token_ops import cuda_joined_norms, cuda_joined_terms
 from ...kernels.upsampling import channels_last_folded_filters
 from ...passes.patterns import geglu_input, sole_user
+from ...passes.tokens import use_token_kernels
 
 _TO_PIXELS, _TO_CHANNELS = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
 def use_cuda_kernels(graph: fx.Graph) -> None:
+    use_token_kernels(graph, _suits, cuda_joined_norms, cuda_joined_terms)
+    drop_unused(graph)
     for names, rewrite in (
         (("add_biased",), _sum),
         (("conv2d",), _convolution),

@@ -5,7 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-KERNELS = ("cuda_group_norm", "cuda_joined_group_norm", "cuda_layer_norm", "cuda_geglu", "cuda_add_biased", "digest")
+from ...kernels.tokens import SILU, TANH_GELU, Norm, Term
+
+KERNELS = (
+    "cuda_group_norm",
+    "cuda_joined_group_norm",
+    "cuda_layer_norm",
+    "cuda_geglu",
+    "cuda_add_biased",
+    "cuda_joined_norms",
+    "cuda_joined_terms",
+    "digest",
+)
 TYPICAL = (2, 640, 64, 64)
 AWKWARD = ((3, 96, 7, 13), (1, 1280, 1, 5))
 
@@ -31,4 +42,14 @@ def arguments_for(kernel: str, shape: tuple[int, ...], dtype: torch.dtype, devic
             return (random(*tokens[:2], 2 * channels),)
         case "cuda_add_biased":
             return image(), random(channels), image()
+        case "cuda_joined_norms":
+            scale, shift = random(batch, 1, 2 * channels).chunk(2, -1)
+            modulated = Norm(random(*tokens), 1e-6, True, scale=scale.float(), one=1.0, shift=shift)
+            matrices = random(height * width, 2 * channels).float()
+            rotated = Norm(random(*tokens), 1e-6, weight=random(channels), matrices=matrices, sign=-1.0)
+            return [list(modulated), list(rotated)], 1
+        case "cuda_joined_terms":
+            gated = Term(random(*tokens), factor=random(batch, 1, channels), addend=random(*tokens))
+            activated = Term(random(*tokens), TANH_GELU), Term(random(*tokens), SILU, random(*tokens))
+            return [list(each) for each in (gated, *activated)], -1
     return image(), random(*tokens), random(channels)

@@ -48,7 +48,7 @@ class Replayer:
         }
 
     def __call__(self, arguments: Arguments) -> list[Tensor]:
-        fresh = self.program.fresh_values(arguments.inputs, arguments.weights)
+        fresh = self.program.fresh_values(arguments.inputs, arguments.weights, arguments.of_the_prompt)
         resident = [*arguments.weights, *arguments.derived, *self.program.constants()]
         if self._is_new:
             layouts, self._layouts, self._is_new = self._layouts, None, False

@@ -1,4 +1,4 @@
-"""Stable Diffusion's parts at full size, with seeded weights or a checkpoint's, for the benchmark."""
+"""Stable Diffusion's parts at full size, and Flux at its full width, for the benchmark."""
 
 import tempfile
 from collections.abc import Iterator
@@ -10,7 +10,8 @@ import safetensors
 import torch
 from torch import Tensor, nn
 
-SD15, SDXL, VAE = "sd15", "sdxl", "vae"
+SD15, SDXL, VAE, FLUX = "sd15", "sdxl", "vae", "flux"
+_FLUX_TEXT = (512, 4096)
 _TEXT_WIDTHS = {SD15: 768, SDXL: 2048}
 _CONFIGS: dict[str, dict[str, Any]] = {
     SD15: {"sample_size": 64, "cross_attention_dim": 768},
@@ -27,6 +28,7 @@ _CONFIGS: dict[str, dict[str, Any]] = {
         "addition_time_embed_dim": 256,
         "projection_class_embeddings_input_dim": 2816,
     },
+    FLUX: {},
     VAE: {
         "block_out_channels": (128, 256, 512, 512),
         "down_block_types": ("DownEncoderBlock2D",) * 4,
@@ -35,10 +37,11 @@ _CONFIGS: dict[str, dict[str, Any]] = {
     },
 }
 # In the same layouts, for trying the benchmark itself in seconds.
-_NARROW = {
+_NARROW: dict[str, dict[str, Any]] = {
     SD15: {"block_out_channels": (32, 32, 64, 64), "layers_per_block": 1},
     SDXL: {"block_out_channels": (32, 32, 64), "attention_head_dim": 2, "transformer_layers_per_block": 1},
     VAE: {"block_out_channels": (32,) * 4, "layers_per_block": 1},
+    FLUX: {"num_attention_heads": 1},
 }
 _ALIGNMENT = 64  # values
 _FIRST_TEXT_PROJECTIONS = [
@@ -49,12 +52,13 @@ _FIRST_TEXT_PROJECTIONS = [
 class Part(nn.Module):
     """One model, taking and giving plain tensors, as exporters want."""
 
-    def __init__(self, name: str, narrow: bool = False) -> None:
-        """It has no weights until `map_weights`."""
+    def __init__(self, name: str, narrow: bool = False, depth: int = 19) -> None:
+        """It has no weights until `map_weights`. `depth`: Flux's double blocks, each with two single ones."""
         super().__init__()
         self.name = name
+        depths = {"num_layers": depth, "num_single_layers": 2 * depth} if name == FLUX else {}
         with torch.device("meta"):
-            whole = _class_of(name)(**{**_CONFIGS[name], **(_NARROW[name] if narrow else {})})
+            whole = _class_of(name)(**{**_CONFIGS[name], **depths, **(_NARROW[name] if narrow else {})})
         self.model = whole.decoder if name == VAE else whole
         self.eval().requires_grad_(False)
 
@@ -62,6 +66,8 @@ class Part(nn.Module):
         if self.name == VAE:
             return self.model(latents)
         timestep, text, *added = conditions
+        if self.name == FLUX:
+            return self.model(latents, text, added[0], timestep, *added[1:], return_dict=False)[0]
         added_conditions = dict(zip(("text_embeds", "time_ids"), added, strict=True)) if added else None
         return self.model(latents, timestep, text, added_cond_kwargs=added_conditions, return_dict=False)[0]
 
@@ -71,6 +77,11 @@ class Part(nn.Module):
         if self.name == VAE:
             return [latents]
         prompt = torch.Generator().manual_seed(0)
+        if self.name == FLUX:  # which has no uncond
+            places = torch.cartesian_prod(*(torch.arange(float(side)) for side in (1, size // 16, size // 16)))
+            tokens = torch.randn(1, len(places), 64, generator=torch.Generator().manual_seed(step))
+            texts = torch.randn(1, *_FLUX_TEXT, generator=prompt), torch.randn(1, 768, generator=prompt)
+            return [tokens, torch.tensor([1 - step % 50 / 50]), *texts, places, torch.zeros(_FLUX_TEXT[0], 3)]
         text = torch.randn(2, 77, _TEXT_WIDTHS[self.name], generator=prompt)
         common = [latents.repeat(2, 1, 1, 1), torch.full((2,), 999.0 - 19 * step % 999), text]
         sizes = torch.tensor([[size, size, 0.0, 0.0, size, size]] * 2)
@@ -137,7 +148,7 @@ def family_of(checkpoint: Path) -> str:
 
 
 def _class_of(name: str) -> Any:
-    return diffusers.AutoencoderKL if name == VAE else diffusers.UNet2DConditionModel
+    return getattr(diffusers, {VAE: "AutoencoderKL", FLUX: "FluxTransformer2DModel"}.get(name, "UNet2DConditionModel"))
 
 
 def _read(name: str, checkpoint: str, dtype: torch.dtype) -> dict[str, Tensor]:

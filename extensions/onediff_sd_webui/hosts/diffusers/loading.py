@@ -15,6 +15,7 @@ from packaging.version import Version
 from PIL import Image
 
 from ...cache.folder import typed_path
+from . import FLOW_MODEL
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".bin")
@@ -34,6 +35,10 @@ def load_pipeline(model: str, config: str | None, device: torch.device) -> Any:
     if path is None:
         raise CannotLoad("the model's name is blank")
     dtype = torch.float32 if device.type == "cpu" else torch.float16
+    if name == FLOW_MODEL and not path.exists():
+        from . import flow_model  # late, since it needs scikit-image
+
+        return flow_model.FlowPipeline(flow_model.trained_transformer(flow_model.TRAINING_STEPS).to(device))
     if path.is_dir():
         if not (path / "model_index.json").is_file():
             raise CannotLoad(f"the folder {path} holds no diffusers pipeline: it has no model_index.json")
@@ -63,6 +68,31 @@ def add_loras(pipe: Any, loras: Sequence[tuple[Path, float]]) -> None:
 def check_lora(file: Path) -> None:
     if not any("lora" in name.lower() for name in _tensor_names(file)):
         raise CannotLoad(f"{file} is not a LoRA")
+
+
+def make_ancestral(pipe: Any) -> dict[str, Any]:
+    """Gives it Euler a. Returns the further arguments for its calls."""
+    if isinstance(pipe, diffusers.DDIMPipeline):  # which takes no other scheduler, and whose steps are then the same
+        return {"eta": 1.0}
+    if diffusers.EulerAncestralDiscreteScheduler not in getattr(pipe.scheduler, "compatibles", ()):
+        raise CannotLoad(f"a {type(pipe).__name__} has no ancestral sampler")
+    pipe.scheduler = diffusers.EulerAncestralDiscreteScheduler.from_config(pipe.scheduler.config)
+    return {}
+
+
+def takes_a_first_block_cache(pipe: Any) -> bool:
+    has_caches = hasattr(getattr(pipe, "transformer", None), "enable_cache")
+    return has_caches and hasattr(diffusers, "FirstBlockCacheConfig")
+
+
+@contextlib.contextmanager
+def first_block_cache(pipe: Any, threshold: float) -> Iterator[None]:
+    with explaining("diffusers' first-block cache does not suit this model"):
+        pipe.transformer.enable_cache(diffusers.FirstBlockCacheConfig(threshold=threshold))
+    try:
+        yield
+    finally:
+        pipe.transformer.disable_cache()
 
 
 def takes(pipe: Any, argument: str) -> bool:

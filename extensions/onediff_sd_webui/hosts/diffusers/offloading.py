@@ -1,27 +1,11 @@
 """Keeps a compiled model in step with `.to()` and with accelerate's CPU offload."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
 from ...engines.registry import ENGINES
 from ...runtime.model import CompiledModel
-
-
-@contextlib.contextmanager
-def under_its_hook(module: nn.Module) -> Iterator[None]:
-    """Meanwhile `forward` is the one that accelerate's hook calls, so a graph runs once the weights are there."""
-    attributes = vars(module)
-    if "_old_forward" not in attributes or "forward" not in attributes:
-        yield
-        return
-    hook, attributes["forward"] = attributes["forward"], attributes["_old_forward"]
-    try:
-        yield
-    finally:
-        attributes["_old_forward"], attributes["forward"] = module.forward, hook
 
 
 class _Apply:

@@ -46,8 +46,7 @@ def compile_pipe(
             settings = settings._replace(modes={})
         if name in _ONCE_PER_IMAGE:  # which would not repay the memory of a capture or the time of a comparison
             settings = settings._replace(capture_lasts=0, times=False)
-        with offloading.under_its_hook(module):
-            CompiledModel(module, PythonHost(), name).begin(settings)
+        CompiledModel(module, PythonHost(), name).begin(settings)
         offloading.free_memory_on_moves(module)
     return pipe
 
@@ -84,8 +83,7 @@ def restore(target: Any) -> Any:
     """Undo `compile` or `compile_pipe`, and free what it held. For a compiled function, returns the original."""
     for module in [target] if isinstance(target, nn.Module) else [module for _, module in _found_in(target)]:
         offloading.stop_watching(module)
-        with offloading.under_its_hook(module):
-            library.restore(module)
+        library.restore(module)
     return library.restore(target)
 
 

@@ -1,19 +1,70 @@
 """What the runtime must know about the libraries around a model that is compiled from Python."""
 
+import functools
 import sys
 from collections.abc import Collection, Hashable
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
-from ...capture.host import Host, Trust
+from torch import Tensor, nn
+
+from ...capture.forwards import is_own_forward
+from ...capture.host import Host, Sampling, Trust, sigmas_of
 
 # transformers 5 gathers hidden states by hooks, into a collector that lasts for one call of the model.
 _CAPTURING = "transformers.utils.output_capturing"
+_WRAPPING_MODULES = ("accelerate.hooks", "diffusers.hooks.hooks")
+_FETCHING_HOOKS = (
+    *("AlignDevicesHook", "GroupOffloadingHook", "LayerExecutionTrackerHook", "LazyPrefetchGroupOffloadingHook"),
+    *("LayerwiseCastingHook", "PeftInputAutocastDisableHook"),
+)
+
+
+class _Identity:
+    """Holds an object, so that no later one gets its id."""
+
+    def __init__(self, held: object) -> None:
+        self._held = held
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other._held is self._held
+
+    def __hash__(self) -> int:
+        return id(self._held)
 
 
 class PythonHost(Host):
-    # accelerate hangs its hooks on a model anew after each image. They run outside the region, or replace a forward.
-    ignored_attributes = Host.ignored_attributes | {"_apply", "_hf_hook", "_old_forward"}
+    # The hooks of accelerate and diffusers run outside the region, or show as a replaced forward.
+    ignored_attributes = Host.ignored_attributes | {"_apply", "_hf_hook", "_old_forward", "_diffusers_hook"}
+
+    def wrapped_forwards(self, module: nn.Module) -> list[tuple[dict[str, Any], str]]:
+        links = getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ())[:1]
+        in_diffusers = [(vars(link), key) for link in links for key in ("original_forward", "forward")]
+        return [(vars(module), "_old_forward"), *in_diffusers]
+
+    def fetches_weights(self, module: nn.Module) -> bool:
+        attributes = vars(module)
+        if (forward := attributes.get("forward")) is None:
+            return False
+        hooks = list(getattr(attributes.get("_diffusers_hook"), "hooks", {}).values())
+        hooks += filter(None, [attributes.get("_hf_hook")])
+        origin = getattr(getattr(forward, "func", None), "__module__", None)
+        return (
+            origin in _WRAPPING_MODULES
+            and all(type(hook).__name__ in _FETCHING_HOOKS for hook in hooks)
+            and any(is_own_forward(module, table.get(key)) for table, key in self.wrapped_forwards(module))
+        )
+
+    def sampling(self) -> Sampling:
+        """From the pipeline that is calling. Its scheduler makes a new tensor of timesteps for each image."""
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            if frame.f_code.co_name == "__call__" and "scheduler" in frame.f_code.co_names:
+                scheduler = getattr(frame.f_locals.get("self"), "scheduler", None)
+                if isinstance(timesteps := getattr(scheduler, "timesteps", None), Tensor):
+                    return _sampling_by(scheduler, timesteps)
+            frame = frame.f_back
+        return Sampling(None, None)
 
     def token(self) -> Hashable:
         return _is_being_collected()
@@ -23,6 +74,14 @@ class PythonHost(Host):
 
     def hook_stays_within_the_call(self, hook: Any) -> bool:
         return getattr(hook, "__module__", None) == _CAPTURING and not _is_being_collected()
+
+
+def _sampling_by(scheduler: Any, timesteps: Tensor) -> Sampling:
+    config, alphas = getattr(scheduler, "config", {}), getattr(scheduler, "alphas_cumprod", None)
+    predicts = config.get("prediction_type") if config.get("timestep_type") != "continuous" else None
+    is_known = isinstance(alphas, Tensor) and predicts in ("epsilon", "v_prediction")
+    sigmas = functools.partial(sigmas_of, alphas) if is_known else None  # type: ignore[arg-type]
+    return Sampling(_Identity(timesteps), len(timesteps), sigmas, predicts == "v_prediction")
 
 
 def _is_being_collected() -> bool:

@@ -22,11 +22,11 @@ Target = TypeVar("Target", bound=Callable[..., Any])
 class _Forward(Region):
     """A module's bound `forward`. Among several ranks it often holds collectives, so there it falls back on blocks."""
 
-    __slots__ = ("blocks",)
+    __slots__ = ("by_blocks",)
 
     def __init__(self, name: str, module: nn.Module, function: Callable[..., Any]) -> None:
         super().__init__(name, module, function)
-        self.blocks: CompiledModel | None = None
+        self.by_blocks: CompiledModel | None = None
 
     def _fall_back(self, job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         assert self.module is not None
@@ -35,8 +35,8 @@ class _Forward(Region):
         with self._lock:
             if CompiledModel.of(self.module) is not None:
                 return self.__wrapped__(*args, **kwargs)
-            self.blocks = self.blocks or CompiledModel(self.module, job.host, whole=False)
-            with self.blocks.lent(job):
+            self.by_blocks = self.by_blocks or CompiledModel(self.module, job.host, whole=False)
+            with self.by_blocks.lent(job):
                 return self.__wrapped__(*args, **kwargs)
 
 
@@ -80,7 +80,7 @@ def restore(target: Target) -> Target:
         if job is not None:
             job.memory.free()
         if isinstance(target, _Forward):
-            target.blocks = None
+            target.by_blocks = None
         return cast(Target, target.__wrapped__)
     model = CompiledModel.of(target) if isinstance(target, nn.Module) else None
     if model is not None:

@@ -86,7 +86,7 @@ class Generation:
             return
         if starts_a_pass or unet is not self._unet:
             self.resume()
-            self._unet = unet
+            self._unet, self._host.steps = unet, steps
             self._host.weights_may_have_changed()
             denoisers = [(unet, UNET), *((each, CONTROL_MODEL) for each in self._host.control_models(self._p))]
             size = _size(latents, _PIXELS_PER_LATENT)

@@ -4,3 +4,4 @@
 #include "digest.h"
 #include "linear.h"
 #include "norms.h"
+#include "tokens.h"

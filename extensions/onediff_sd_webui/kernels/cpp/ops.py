@@ -1,12 +1,16 @@
 """The C++ kernels as ops. Every size that they are told is that of the memory that they are given."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...graph.ops import Kind, define
+from ..fields import Field
 from ..scratch import pool
+from ..tokens import Norm, Term, as_rows, places_in, shape_of_join
 from .library import library
 
 _PIXELS_PER_SLICE = 256
@@ -28,7 +32,7 @@ def _pixels(x: Tensor | None, *shape: int) -> Tensor | None:
     return None if x is None else _checked(x, *shape).permute(0, 2, 3, 1).contiguous()
 
 
-@define(Kind.PRODUCT)
+@define(Kind.PRODUCT, allocates=True)
 def native_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, addend: Tensor | None, in_bf16: bool = False
 ) -> Tensor:
@@ -46,7 +50,7 @@ def has_bf16() -> bool:
     return library.loaded is not None and bool(library.loaded.has_bf16())
 
 
-@define(Kind.PRODUCT)
+@define(Kind.PRODUCT, allocates=True)
 def native_conv(
     x: Tensor,
     weight: Tensor,
@@ -95,7 +99,7 @@ def native_normalise(x: Tensor, table: Tensor, then_silu: bool) -> Tensor:
     return out.permute(0, 3, 1, 2)
 
 
-@define(Kind.COMPUTE)
+@define(Kind.COMPUTE, allocates=True)
 def native_layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     *rows, width = x.shape
     out = pool.empty(*x.shape)
@@ -104,7 +108,7 @@ def native_layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps
     return out
 
 
-@define(Kind.PRODUCT)
+@define(Kind.PRODUCT, allocates=True)
 def native_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
     (batch, heads, queries, key_size), (keys, value_size) = q.shape, v.shape[2:]
     fields: list[Tensor | int] = []
@@ -116,3 +120,36 @@ def native_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Te
     factor = key_size**-0.5 if scale is None else float(scale)
     library.run("attention", out, *fields, batch, heads, queries, keys, key_size, value_size, factor)
     return out.transpose(1, 2)
+
+
+def _rows(shape: Sequence[int], *operands: Tensor | None) -> list[Field]:
+    fields: list[Field] = []
+    for x in operands:
+        if x is not None:
+            x = as_rows(_checked(x, *shape), shape)
+            x = x if x.stride(3) == 1 else x.contiguous()
+        fields += [None, 0, 0, 0] if x is None else [x, *x.stride()[:3]]
+    return fields
+
+
+@define(Kind.COMPUTE, allocates=True)
+def native_joined_norms(parts: Sequence[Any], axis: int) -> Tensor:
+    out = pool.empty(*shape_of_join(parts, axis))
+    for place, fields in places_in(out, parts, axis):
+        part, shape = Norm(*fields), as_rows(place, place.shape).shape
+        if part.matrices is not None and shape[3] % 2:
+            raise ValueError(f"{shape[3]} values make no pairs")
+        rows = _rows(shape, place, part.x, part.weight, part.bias, part.scale, part.shift)
+        rows += _rows((*shape[:3], 2 * shape[3]), part.matrices)
+        numbers = map(float, (part.eps or 0, part.one, part.sign))
+        library.run("norm_rows", *shape, *rows, part.eps is not None, part.is_centred, *numbers)
+    return out
+
+
+@define(Kind.COMPUTE, allocates=True)
+def native_joined_terms(parts: Sequence[Any], axis: int) -> Tensor:
+    out = pool.empty(*shape_of_join(parts, axis))
+    for place, fields in places_in(out, parts, axis):
+        part, shape = Term(*fields), as_rows(place, place.shape).shape
+        library.run("term_rows", *shape, *_rows(shape, place, part.x, part.factor, part.addend), part.activation)
+    return out

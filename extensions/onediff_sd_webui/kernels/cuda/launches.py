@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from ...capture.canonical import tensors_in
 from ...graph.ops import Kind, Op, define
 from ..fields import Field
 from .driver import Sides
@@ -75,13 +76,13 @@ def cuda_op(on_torch: Callable[..., Any]) -> Callable[[Callable[..., Any]], Op]:
 
     def add(on_kernels: Callable[..., Any]) -> Op:
         @functools.wraps(on_kernels)
-        def op(first: Tensor, *others: Any) -> Any:
+        def op(*arguments: Any) -> Any:
             try:
-                return on_kernels(Launches(op.__name__, first), first, *others)
+                return on_kernels(Launches(op.__name__, next(tensors_in(arguments))), *arguments)
             except Unsuited:
-                return on_torch(first, *others)
+                return on_torch(*arguments)
 
         ON_TORCH[op.__name__] = on_torch
-        return define(Kind.COMPUTE)(op)
+        return define(Kind.COMPUTE, allocates=getattr(on_torch, "allocates", False))(op)
 
     return add

@@ -18,7 +18,7 @@ PROTOTYPES = {
     **{f"nvrtcGet{what}{size}": "pp" for what in ("CUBIN", "PTX", "ProgramLog") for size in ("", "Size")},
 }
 DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
-_FILES = ("values.cu", "group_norm.cu", "rows.cu", "digest.cu")
+_FILES = ("values.cu", "group_norm.cu", "rows.cu", "tokens.cu", "digest.cu")
 
 
 def source(dtype: str) -> str:

@@ -1,1 +1,1 @@
-"""A UNet's deep layers run only on some steps."""
+"""Most of a model runs only on some steps."""

@@ -18,20 +18,21 @@ from ...graph.nodes import (
     drop_unused,
     input_for,
     inputs_of,
+    is_call,
+    is_weight,
     placeholders,
     results_of,
     spec,
 )
+from ...passes.patterns import two_operands, uncast
 from ..base import Split
 from .schedule import answer
 
 _FEWEST_SKIPS = 3
 
 
-def split(recorded: fx.Graph, is_block: bool, steps_per_full_step: int) -> Split:
+def split(recorded: fx.Graph, steps_per_full_step: int) -> Split:
     """The full graph also yields the deep features. Raises Ineligible for any model but a UNet."""
-    if is_block:
-        raise Ineligible("the UNet does not run as one graph, as with ControlNet and other patches")
     text = serialise.dumps(recorded)
     full, shallow = serialise.loads(text), serialise.loads(text)
     features = _deep_features(full)
@@ -55,7 +56,8 @@ def split(recorded: fx.Graph, is_block: bool, steps_per_full_step: int) -> Split
     for weight in weights:
         if not weight.users:
             shallow.erase_node(weight)
-    positions = inputs.index(latents), inputs.index(timestep)
+    guides = [at for at, each in enumerate(inputs) if _is_a_residual(each) and each is not latents]
+    positions = inputs.index(latents), inputs.index(timestep), guides
     return Split(full, shallow, kept, functools.partial(answer, *positions, steps_per_full_step))
 
 
@@ -66,9 +68,21 @@ def _deep_features(graph: fx.Graph) -> Any:
         raise Ineligible("it is not a UNet with skip connections")
     first, second = joins[-1]
     for deep, skip in ((first, second), (second, first)):
-        if _descends_from(deep, skip):
+        if _descends_from(deep, _without_residual(skip)):
             return deep
-    raise Ineligible("something is added to its skip connections on each step, as ControlNet does")
+    raise Ineligible("its last skip connection does not come straight from its first layers")
+
+
+def _without_residual(skip: Any) -> Any:
+    terms = two_operands(uncast(skip), "add")
+    return uncast(next((own for own, added in terms if _is_a_residual(uncast(added))), skip))
+
+
+def _is_a_residual(node: Any) -> bool:
+    """An input that is only added to an image, as ControlNet's are."""
+    readers = [each for user in node.users for each in (user.users if is_call(user, "cast") else [user])]
+    is_added = bool(readers) and all(is_call(each, "add") for each in readers)
+    return node.op == "placeholder" and not is_weight(node) and len(spec(node).shape) == 4 and is_added
 
 
 def _joins_two_images(node: Any) -> bool:

@@ -13,7 +13,7 @@ from torch import nn
 
 from ....capture.attention import AttentionSpan, Method
 from ....capture.holes import Hole
-from ....capture.host import Trust, package_of
+from ....capture.host import Sampling, Trust, package_of, sigmas_of
 from ....graph.nodes import Ineligible
 from . import a1111_lora as lora
 from .adapter import ATTENTION_HELPERS, Adapter, Offloading, cross_attention_span, vae_attention_span
@@ -79,6 +79,11 @@ class A1111(Adapter):
 
     def active_loras(self) -> list[tuple[str, float]]:
         return lora.active()
+
+    def sampling(self) -> Sampling:
+        predicts = getattr(self.sd_model, "parameterization", None)
+        sigmas = (lambda: sigmas_of(self.sd_model.alphas_cumprod)) if predicts in ("eps", "v") else None
+        return super().sampling()._replace(sigmas=sigmas, predicts_v=predicts == "v")
 
     def token(self) -> Hashable:
         if sd_unet.current_unet is not None:

@@ -12,7 +12,7 @@ from modules import devices, paths, sd_models, shared
 from torch import nn
 
 from ....capture.attention import AttentionSpan, HostAttention
-from ....capture.host import Host
+from ....capture.host import Host, Sampling
 from ....graph.nodes import LATENTS, TIMESTEP, Ineligible
 
 ATTENTION_HELPERS = frozenset({"flash_attn", "psutil", "sageattention", "triton", "xformers"})
@@ -32,6 +32,7 @@ class Adapter(Host):
     def __init__(self, name: str) -> None:
         self.name = name
         self.merge_seconds = 0.0  # all the time spent merging LoRAs in the middle of steps
+        self.steps: int | None = None  # of the present sampling pass
         self._weights_version = 0
 
     @property
@@ -90,6 +91,9 @@ class Adapter(Host):
 
     def weights_version(self) -> Hashable:
         return self._weights_version
+
+    def sampling(self) -> Sampling:
+        return Sampling(self._weights_version, self.steps)
 
     def describe(self, code: CodeType, namespace: dict[str, Any]) -> str:
         file = os.path.normpath(code.co_filename)

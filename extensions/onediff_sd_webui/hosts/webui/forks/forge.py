@@ -14,7 +14,7 @@ from torch import nn
 
 from ....capture.attention import AttentionSpan, Method
 from ....capture.holes import Hole
-from ....capture.host import Args, Kwargs, Trust, package_of
+from ....capture.host import Args, Kwargs, Sampling, Trust, package_of
 from ....capture.patches import describe_callable
 from ....graph.nodes import Ineligible
 from ..patching import wrapped
@@ -77,6 +77,12 @@ class Forge(Adapter):
         # Forge keeps the strengths only in this text.
         merged = ast.literal_eval(getattr(self.sd_model, "current_lora_hash", "[]"))
         return [(PurePath(file).stem, strength) for file, strength, *_ in merged]
+
+    def sampling(self) -> Sampling:
+        predictor = self._patcher("unet").model.predictor
+        predicts = getattr(predictor, "prediction_type", None) if type(predictor).__name__ == "Prediction" else None
+        sigmas = (lambda: predictor.sigmas) if predicts in ("epsilon", "v_prediction") else None
+        return super().sampling()._replace(sigmas=sigmas, predicts_v=predicts == "v_prediction")
 
     def trust(self, code: CodeType, namespace: dict[str, Any], model_packages: Collection[str]) -> Trust:
         name = namespace.get("__name__")
