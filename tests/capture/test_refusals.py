@@ -61,16 +61,13 @@ def count_of(x):
 
 
 VALUE_DEPENDENT = {
-    "if": (lambda x: x * 2 if x.sum() > 0 else x - 1, "__bool__"),
     "item": (lambda x: x * x.sum().item(), "item"),
     "float": (lambda x: x * float(x[0, 0]), "__float__"),
     "tolist": (lambda x: x * x.tolist()[0][0], "tolist"),
     "numpy": (lambda x: x * float(x.numpy().max()), "numpy"),
     "equal": (lambda x: x + torch.equal(x, x.abs()), "equal"),
     "format": (lambda x: x * len(f"{x[0, 0]}"), "__format__"),
-    "mask": (lambda x: x * len(x[x > 0]), ""),
     "where": (lambda x: x * len(torch.where(x > 0)[0]), "tensor's value"),
-    "slice": (lambda x: x * len(x.flatten()[: count_of(x)]), ""),
     "arange": (lambda x: x * len(torch.arange(count_of(x))), "tensor's value"),
     "repeat": (lambda x: x * len(x.repeat(count_of(x) + 1, 1)), "tensor's value"),
     "interleave": (lambda x: x * len(x.repeat_interleave((x[:, 0] > 0).long(), 0)), "tensor's value"),
@@ -83,6 +80,70 @@ VALUE_DEPENDENT = {
     "set_": (swap_storage, "set_"),
     "unknown tensor": (lambda x: x + torch.from_numpy(numpy.ones(3, "float32")), ""),
 }
+
+
+def write_under_a_mask(x):
+    y = x + 1
+    y[x > 0] = 7
+    return y * 2
+
+
+FOLLOWED = {
+    "if": lambda x: x * 2 if x.sum() > 0 else x - 1,
+    "count": lambda x: x * count_of(x).item(),
+    "lengths": lambda x: x[:, : max((x > 0).sum(1).tolist()) + 1] * 2,
+    "mask": lambda x: x * len(x[x > 0]),
+    "slice": lambda x: x * len(x.flatten()[: count_of(x)]),
+    "write": write_under_a_mask,
+}
+
+
+@pytest.mark.parametrize("case", FOLLOWED)
+def test_a_count_or_a_truth_value_is_read_on_every_call_and_chooses_the_graph(case):
+    function, inputs = FOLLOWED[case], (torch.full((2, 3), 1.25), torch.full((2, 3), -0.0625), torch.randn(2, 3))
+    compiled = od.compile(function)
+    for _ in range(2):
+        with counting() as moved:
+            assert all(torch.equal(compiled(x), function(x)) for x in inputs)
+    assert (moved.graph_calls, moved.eager_calls, moved.recordings) == (3, 0, 0)
+
+
+def remember(x, cache, position):
+    before = cache[position[0]]
+    cache[position[0]] = "seen" if before is None else x * 2
+    position[0] += 1
+    return x + 1
+
+
+def test_changes_to_the_lists_that_it_is_given_are_made_again():
+    compiled = od.compile(remember)
+    for _ in range(2):
+        cache, position, x = [None, "seen"], [0], torch.randn(3)
+        for _ in range(2):
+            assert torch.equal(by_graph(compiled, x, cache, position), x + 1)
+        assert (cache[0], position) == ("seen", [2]) and torch.equal(cache[1], x * 2)
+
+
+def test_one_list_given_twice_is_not_taken_for_two():
+    def step(x, first, second):
+        first[0] += 1
+        return x * second[0]
+
+    compiled, x, both = od.compile(step), torch.randn(3), [1]
+    assert torch.equal(by_graph(compiled, x, [1], [1]), x)
+    assert torch.equal(compiled(x, both, both), x * 2) and both == [2]
+
+
+def test_a_write_to_an_input_reaches_the_caller_and_the_inputs_views():
+    def step(x, part):
+        x += part.sum().sin()
+        return x, part * 2
+
+    compiled = od.compile(step)
+    for _ in range(3):
+        twin = (x := torch.randn(4, 3)).clone()
+        (same, doubled), (_, expected) = by_graph(compiled, x, x[0]), step(twin, twin[0])
+        assert same is x and torch.equal(x, twin) and torch.equal(doubled, expected)
 
 
 @pytest.mark.parametrize("case", VALUE_DEPENDENT)

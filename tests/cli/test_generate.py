@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 import small_pipelines as small
 from onediff_sd_webui.cli import arguments, quality
 from onediff_sd_webui.cli.main import main
+from onediff_sd_webui.hosts.diffusers import flow_model
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +96,7 @@ def test_a_bad_flag_is_named_before_the_model_is_loaded(flags, capsys):
 
 
 def test_quality_reports_only_the_modes_that_ran(files, tmp_path, capsys, caplog):
-    flags = ["--prompt", "a cat", "--seeds", "2", "--steps", "6", "--json", "--sheet", str(tmp_path / "sheet.png")]
+    flags = ["--prompt", "a cat", "--seeds", "2", "--steps", "10", "--json", "--sheet", str(tmp_path / "sheet.png")]
     assert main(["quality", "--model", str(files / "pipeline"), *flags]) == 0
     exact, *others = json.loads(capsys.readouterr().out)["ways"]
     others = [way for way in others if way["label"] != "fast math"]  # which runs only on some processors
@@ -103,11 +104,22 @@ def test_quality_reports_only_the_modes_that_ran(files, tmp_path, capsys, caplog
     assert [way["label"] for way in others[::2]] == [f"step cache, {x}" for x in ("light", "balanced", "strong")]
     assert all(way["ssim"] < 1 for way in others[::2])
     assert all(
-        way["steps"] >= min(6, 6 / cached["speedup"] - 1e-9)
+        way["steps"] >= min(10, 10 / cached["speedup"] - 1e-9)
         for cached, way in zip(others[::2], others[1::2], strict=True)
     )
     assert "int8 is off because the model has no linear layer" in caplog.text
     assert Image.open(tmp_path / "sheet.png").size == (370, 704 if "fast math is off" in caplog.text else 804)
+
+
+def test_quality_trains_a_transformer_and_races_diffusers_cache_too(monkeypatch, capsys):
+    pytest.importorskip("diffusers.hooks.first_block_cache")
+    monkeypatch.setattr(flow_model, "TRAINING_STEPS", 3)
+    monkeypatch.setattr(quality, "_THRESHOLDS", (0.2,))
+    monkeypatch.setattr(quality, "MODES", {"step_cache": quality.MODES["step_cache"]})
+    assert main(["quality", "--model", "small-flow", "--seeds", "1", "--steps", "10", "--json"]) == 0
+    _, cached, fewer, theirs, *_ = json.loads(capsys.readouterr().out)["ways"]
+    assert (cached["label"][:10], theirs["label"]) == ("step cache", "diffusers' cache, 0.2") and fewer["steps"] <= 10
+    assert 0.5 < cached["ssim"] < 1
 
 
 def test_psnr_of_a_known_error():

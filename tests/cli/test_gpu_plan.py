@@ -11,8 +11,10 @@ from onediff_sd_webui.cli.main import main
 from onediff_sd_webui.kernels.cuda import libraries, nvrtc
 
 
-@pytest.mark.parametrize("work", ["sd15", "sdxl"])
+@pytest.mark.parametrize("work", ["sd15", "sdxl", "flux"])
 def test_native_launches_half_of_eagers_kernels_and_moves_two_fifths_of_its_bytes(work, capsys, monkeypatch):
+    if work == "flux":
+        pytest.importorskip("diffusers.hooks")
     if not libraries.files_of("nvrtc", libraries.cuda_major()):
         pytest.skip("NVRTC is not installed")
     monkeypatch.setenv("PATH", "")

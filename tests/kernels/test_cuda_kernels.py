@@ -1,5 +1,6 @@
 """The CUDA kernels' own text on a CPU, against torch, with every access checked."""
 
+import copy
 import random
 
 import pytest
@@ -7,12 +8,14 @@ import torch
 from torch.nn import functional
 
 import cuda_emulator
-from helpers import as_on_a_gpu, diffusers_unet, error, ldm_unet, op_names, recorded_unet, run_graph
+import transformer_pipelines
+from helpers import as_on_a_gpu, diffusers_unet, error, ldm_unet, op_names, record, recorded_unet, run_graph
 from onediff_sd_webui.engines.native.gpu_pass import use_cuda_kernels
-from onediff_sd_webui.kernels.cuda import launches, nvrtc, on_torch, ops
+from onediff_sd_webui.kernels.cuda import launches, nvrtc, on_torch, ops, token_ops
 from onediff_sd_webui.kernels.cuda.launches import LOADED, ON_TORCH, Loaded
 from onediff_sd_webui.kernels.cuda.libraries import NvidiaError
 from onediff_sd_webui.weights import digests
+from token_samples import in_double, random_parts
 
 pytestmark = pytest.mark.native
 CPU = torch.device("cpu")
@@ -217,3 +220,26 @@ def test_a_whole_unet_runs_on_the_kernels(card, monkeypatch, make, dtype):
     monkeypatch.setattr(launches.Unsuited, "__init__", lambda _: unsuited.append(None))
     assert error(run_graph(graph, inputs, weights), exact) < max(1e-5, 1.5 * error(eager, exact))
     assert len(unsuited) == 1  # the bias of the last convolution, which has four channels
+
+
+@pytest.mark.parametrize("dtype", LIMITS)
+def test_any_tokens(card, dtype):
+    chance, module = random.Random(0), card[dtype]
+    for _ in range(12):
+        both = token_ops.cuda_joined_norms, token_ops.cuda_joined_terms
+        for op, arguments in zip(both, random_parts(chance, dtype), strict=True):
+            module.launched.clear()
+            module.runs_backwards = chance.random() < 0.5
+            assert error(op(*arguments), ON_TORCH[op.name](*in_double(*arguments))) < LIMITS[dtype]
+            assert len(module.launched) == len(arguments[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_fluxs_blocks_in_half_precision_run_on_the_kernels_and_are_nearer_the_truth_than_eager(card, dtype):
+    pytest.importorskip("diffusers.hooks")
+    model = transformer_pipelines.flux_transformer().to(dtype)
+    given = [torch.randn(shape).to(dtype) for shape in ((1, 24, 16), (1, 9, 48), (1, 32), (1,), (24, 3), (9, 3))]
+    graph, weights, eager = record(lambda *given: model(*given).sample, given, list(model.parameters()))
+    result = run_graph(as_on_a_gpu(graph, of_engine=[use_cuda_kernels]), given, weights)
+    exact = copy.deepcopy(model).float()(*(each.float() for each in given)).sample
+    assert card[dtype].launched.count("norm_rows") == 8 + 2 * 3 + 1 and error(result, exact) < 1.1 * error(eager, exact)

@@ -23,7 +23,8 @@ from helpers import (
     restart,
     sdxl_layout,
 )
-from onediff_sd_webui.modes.step_cache import schedule as step_cache
+from onediff_sd_webui.modes.step_cache import tracks as step_cache
+from onediff_sd_webui.modes.step_cache.denoised import Denoised, Noised
 from onediff_sd_webui.runtime.executable import Executable
 from small_pipelines import draw
 
@@ -173,18 +174,18 @@ def test_too_many_tiles_turn_it_off(unet, steps, caplog):
         ("DPMSolverMultistep", "F.F..F..F..F"),
         ("HeunDiscrete", "F." + "F.." * 7),
         ("KDPM2Discrete", "F." + "F.." * 7),
-        ("EulerAncestralDiscrete", "F" * 12),
+        ("EulerAncestralDiscrete", "F" * 7),
     ],
 )
 def test_samplers_in_a_pipeline(scheduler, pattern, steps, caplog):
     pipe = small.sd15()
     pipe.scheduler = getattr(diffusers, f"{scheduler}Scheduler").from_config(pipe.scheduler.config)
     pipe, plain = small.pair(pipe, {"options": BALANCED})
-    steps()
+    steps(), caplog.clear()
     image = draw(pipe, num_inference_steps=12)
     assert steps() == pattern
-    assert ("fresh noise" in caplog.text) == ("." not in pattern)
-    assert error(image, draw(plain, num_inference_steps=12)) < (0.5 if "." in pattern else 2e-4)
+    assert "step cache" not in caplog.text and report_of(pipe.unet).modes == BALANCED
+    assert 1e-4 < error(image, draw(plain, num_inference_steps=12)) < (0.5 if "." in pattern else 1.5)
 
 
 @pytest.mark.parametrize("fresh", [0, 0.7])
@@ -252,10 +253,71 @@ def test_it_is_reported_only_once_a_step_was_cached():
     assert reported == [{}, {}, BALANCED]
 
 
-def test_with_controlnet_it_is_off_and_says_so(caplog):
+def test_controlnets_residuals_reach_the_shallow_steps_and_its_end_starts_afresh(steps):
     pipe = small.sd15(diffusers.StableDiffusionControlNetPipeline, controlnet=small.controlnet())
-    small.matches(*small.pair(pipe, {"options": BALANCED}, image=small.picture()), image=small.picture())
-    assert "the step cache is off because something is added to its skip connections" in caplog.text
+    job = {"image": small.picture(), "num_inference_steps": 12, "control_guidance_end": 0.5}
+    pipe, plain = small.pair(pipe, {"options": BALANCED}, **job)
+    steps()
+    cached, exact = draw(pipe, **job), draw(plain, **job)
+    assert steps() == "F.F..F" * 2
+    assert error(cached, exact) < error(draw(plain, **{**job, "controlnet_conditioning_scale": 0.0}), exact) / 2
+
+
+def around_its_blocks(unet, scale=None):
+    """As sd-webui-controlnet does."""
+    forward = unet.forward
+    unet.forward = lambda *given: forward(*given)
+    if scale:
+        unet.output_blocks[-1].register_forward_pre_hook(lambda _, given: (given[0] * scale, *given[1:]))
+    return od.compile(unet, options=BALANCED)
+
+
+def test_a_unet_that_runs_block_by_block_skips_the_same_layers(steps):
+    plain = ldm_unet(model_channels=32)
+    whole, apart = od.compile(copy.deepcopy(plain), options=BALANCED), around_its_blocks(plain)
+    blocks = []
+    for step in range(7):
+        given = noise(0) + 0.05 * step * noise(100), torch.tensor([900.0 - 10 * step]), noise(200, 1, 77, 48)
+        with counting() as moved:
+            result = apart(*given)
+        blocks.append(moved.graph_calls)
+        assert error(result, whole(*given)) < 1e-4
+    assert [each > max(blocks) / 2 for each in blocks] == [each == "F" for each in "F.F..F."]
+    assert report_of(apart).modes == BALANCED
+
+
+def test_where_a_patch_changes_the_deep_features_on_their_way_it_is_off_and_says_so(caplog):
+    unet = around_its_blocks(ldm_unet(model_channels=32), scale=1.1)
+    for step in range(5):
+        unet(noise(0) + 0.05 * step * noise(100), torch.tensor([900.0 - 10 * step]), noise(200, 1, 77, 48))
+    assert report_of(unet).modes == {} and "a patch keeps the UNet's deep layers" in caplog.text
+
+
+def test_equal_prompts_that_take_turns_keep_their_own_tracks():
+    sampling, seen = step_cache.SamplingPass(), []
+    for step, _ in itertools.product(range(4), range(2)):
+        call = step_cache.Call(None, noise(0) + step * noise(1) / 9, torch.tensor(900.0 - step), [noise(2)])
+        seen.append(sampling.follow(call, None))
+    assert seen[0] is not seen[1] and seen == seen[:2] * 4
+
+
+@pytest.mark.parametrize("predicts_v", [False, True])
+def test_under_fresh_noise_the_forecast_learns_what_a_gaussians_exact_denoiser_does(predicts_v):
+    last = ()
+    sigmas, x, known, errors = torch.linspace(0.01, 5, 1000), 5 * noise(0, 8, 4, 16, 16), None, []
+    for step, timestep in enumerate(range(900, 300, -50)):
+        sigma, after = float(sigmas[timestep]), float(sigmas[timestep - 50])
+        noised = Noised.of(x / (1 + sigma**2) ** 0.5, timestep, sigmas, predicts_v)
+        clean = x * 4 / (4 + sigma**2)
+        output = (x - clean) / sigma
+        output = (output - sigma * clean) / (1 + sigma**2) ** 0.5 if predicts_v else output
+        if step > 1:
+            held = Denoised(*last, None).forecast(noised)
+            errors.append(error(known.forecast(noised), output) / error(held, output))
+        known, last = Denoised(noised, output, known), (noised, output)
+        left = (after / sigma) ** 2
+        x = clean + left * (x - clean) + after * (1 - left) ** 0.5 * noise(step + 1, *x.shape)
+    assert max(errors) < 0.2
 
 
 def test_for_another_kind_of_model_it_is_off_and_says_so(caplog):

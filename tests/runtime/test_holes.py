@@ -376,7 +376,7 @@ def test_a_hole_whose_shape_never_settles_stops_being_recorded(caplog):
         for length in range(1, 30):
             x = (torch.arange(32) < length).float()
             assert torch.equal(compiled(x), x.nonzero() + 1)
-    assert moved.recordings <= 10 and "keeps changing the shape" in caplog.text
+    assert moved.recordings <= 10 and "keeps changing what follows" in caplog.text
 
 
 def test_a_hole_that_replaces_its_own_weights_costs_no_new_snapshot():

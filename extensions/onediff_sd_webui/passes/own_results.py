@@ -22,9 +22,8 @@ def _is_cut_in_two(whole: Any) -> bool:
     halves = [user for user in whole.users if is_call(user, "getitem") and len(user.users) == 1]
     if not _allocates(whole) or len(whole.users) != 2 or len(halves) != 2 or len(spec(whole).shape) < 2:
         return False
-    length = spec(halves[0]).shape[1:2]
-    wanted = [(slice(None), slice(None, *length)), (slice(None), slice(*length, None))] if length else None
-    return [each.args[1] for each in halves] == wanted
+    length = (*spec(halves[0]).shape, 0, 0)[1]
+    return [each.args[1] for each in halves] == [(slice(None), slice(length)), (slice(None), slice(length, None))]
 
 
 def _allocates(node: Any) -> bool:

@@ -5,6 +5,7 @@ import copy
 import functools
 import weakref
 
+import accelerate
 import diffusers
 import peft
 import pytest
@@ -71,7 +72,7 @@ def test_each_family_equals_eager_with_nearly_all_its_arithmetic_compiled(family
     outside, total = (operations(lambda each=each: draw(each, prompt(10)), monkeypatch) for each in (pipe, plain))
     print(f"{family}: {1 - outside / total:.1%} compiled")
     assert outside <= 0.05 * total
-    moved = matches(pipe, plain, prompt(13), width=48, output_type="latent")
+    moved = matches(pipe, plain, prompt(13), width=64, output_type="latent")
     assert moved.eager_calls == 0, od.stats().notices[-3:]
 
 
@@ -160,11 +161,13 @@ def in_fp8(_folder):
     return transformer
 
 
-def offloaded(kind, folder):
+def offloaded(kind, folder, to_disk=True):
     """To disk, where a weight that is used while it is away holds garbage."""
     small.named("FluxControlPipeline")
     transformer, cpu = small.flux_transformer(2, 2), torch.device("cpu")
-    transformer.enable_group_offload(cpu, cpu, kind, num_blocks_per_group=2, offload_to_disk_path=str(folder))
+    transformer.enable_group_offload(
+        cpu, cpu, kind, num_blocks_per_group=2, offload_to_disk_path=str(folder) if to_disk else None
+    )
     return transformer
 
 
@@ -172,6 +175,7 @@ LOADINGS = {
     "gguf": in_gguf,
     "fp8": in_fp8,
     "groups": functools.partial(offloaded, "block_level"),
+    "groups in memory": functools.partial(offloaded, "block_level", to_disk=False),
     "layers": functools.partial(offloaded, "leaf_level"),
     "accelerate": lambda _folder: small.flux_transformer(),
 }
@@ -184,7 +188,8 @@ def loaded_pair(loading, folder):
         (folder / name).mkdir()
         pipe, prompt = small.flux(LOADINGS[loading](folder / name))
         if loading == "accelerate":
-            pipe.enable_sequential_cpu_offload(device="cpu")
+            for model in (pipe.transformer, pipe.vae):
+                accelerate.cpu_offload(model, torch.device("cpu"))
         pipes.append(pipe)
     return od.compile_pipe(pipes[0]), pipes[1], {**prompt(10), "output_type": "latent"}
 
@@ -209,7 +214,7 @@ def test_however_it_is_loaded_it_gives_eagers_result(loading, tmp_path):
     assert memory.derived.bytes_held == memory.merged_bytes == 0
 
 
-@pytest.mark.parametrize("loading", ["gguf", "groups"])
+@pytest.mark.parametrize("loading", ["gguf", "groups in memory"])
 def test_loras_on_packed_layers_swap_with_no_compile_and_no_copy(loading, tmp_path):
     pipe, plain, arguments = loaded_pair(loading, tmp_path)
     before = draw(pipe, arguments)
@@ -218,7 +223,7 @@ def test_loras_on_packed_layers_swap_with_no_compile_and_no_copy(loading, tmp_pa
             add_a_lora(each, name, rank)
         compiles = matches(pipe, plain, arguments).compiles
         # The first LoRA of an offloaded block cuts its graph at other layers.
-        assert compiles == 0 or (loading, name) == ("groups", "first")
+        assert compiles == 0 or (loading, name) == ("groups in memory", "first")
         assert error(draw(pipe, arguments), before) > 1e-2
     moves = [matches(pipe, plain, arguments, joint_attention_kwargs={"scale": each}) for each in (0.5, 0.5, 0.25)]
     assert moves[-1].compiles == 0

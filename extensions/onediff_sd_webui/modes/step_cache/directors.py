@@ -166,7 +166,11 @@ class _UNetCall(_DirectedCall):
         self._forecast: Tensor | None = None
         self._features: Tensor | None = None
         self._previous: Tensor | None = None  # the latest block's result
-        self._join: Any = None  # at the latest skip connection: the blocks before, its deep side, and `_previous`
+        self._join: Any = (
+            (),
+            None,
+            None,
+        )  # at the latest skip connection: the blocks before, its deep side, and `_previous`
         self._names: list[str] = []
         self._depth = 0
         with plain_torch():
@@ -203,7 +207,9 @@ class _UNetCall(_DirectedCall):
             and x.shape[1] > previous.shape[1]
         ):
             self._join = list(self._names), x[:, : previous.shape[1]].clone(), previous
-        self._names.append(name)
+        # Where single layers are regions, those for the timestep and the first convolution always run.
+        if x is not None and x.dim() == 4 and (self._names or x.shape != self._track.latents[-1].shape):
+            self._names.append(name)
         self._depth += 1
         result = self._run(name, run, given)
         self._depth -= 1
@@ -238,7 +244,7 @@ class _UNetCall(_DirectedCall):
                 self._notes["denoised"] = Denoised(own, output, self._notes.get("denoised"))
 
     def _keep_the_features(self) -> None:
-        names, joined, features = self._join or ((), None, None)
+        names, joined, features = self._join
         is_once_each = len(set(self._names)) == len(self._names)
         if (
             features is not None

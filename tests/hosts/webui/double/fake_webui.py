@@ -190,7 +190,7 @@ class FakeWebUI:
         text = torch.randn(2, 77, 48, generator=generator)
         for step in range(3):
             p.before_step(step)
-            self.announce_step(latents, step, 3)
+            self.announce_step(latents, step, 20)  # as if it were stopped early
             latents = latents - 0.3 * self.unet(latents, torch.full((2,), 900.0 - 300 * step), context=text)
             self.callbacks.fire("cfg_after_cfg", SimpleNamespace())
         image = self.model_data.sd_model.first_stage_model.decode(latents[:1])

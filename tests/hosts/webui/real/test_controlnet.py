@@ -24,10 +24,12 @@ def test_the_blocks_of_both_models_are_compiled(webui):
     assert (after.calls, after.latent_error(plain)) == ((3, 0), 0)
 
 
-def test_the_step_cache_turns_itself_off_and_says_so(webui):
-    picture = webui.compiled(script_args=[{"step_cache": "strong"}], **control_units({}))
-    picture.assert_same_as(webui.eager(**control_units({})))
-    assert "the step cache is off because" in picture.comments and "OneDiff step cache" not in picture.infotext
+@pytest.mark.parametrize("sampler", ["DPM++ 2M", "Euler a"])
+def test_the_step_cache_skips_the_unets_blocks(sampler, webui):
+    job = {"steps": 10, "sampler_name": sampler, **control_units({})}
+    cached, exact = webui.compiled(script_args=[{"step_cache": "strong"}], **job), webui.compiled(**job)
+    assert "OneDiff step cache: strong" in cached.infotext and "step cache" not in cached.comments
+    assert cached.calls[0] < 0.85 * exact.calls[0] and 1e-4 < cached.latent_error(exact) < 1
 
 
 def test_several_units_with_start_and_end_steps(webui):

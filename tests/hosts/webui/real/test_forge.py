@@ -58,7 +58,7 @@ def test_controlnet(webui):
     assert picture.latent_error(webui.compiled()) > 1e-2
 
 
-def test_the_step_cache_and_its_notice_under_controlnet(webui):
+def test_the_step_cache_alone_and_under_controlnet(webui):
     cached = {"script_args": [{"step_cache": "balanced"}], "steps": 20, "sampler_name": "DPM++ 2M"}
     first, again = webui.compiled(**cached), webui.compiled(**cached)
     assert (first.calls, first.latent_error(again), first.comments) == ((21, 0), 0, "")
@@ -66,9 +66,9 @@ def test_the_step_cache_and_its_notice_under_controlnet(webui):
     assert 1e-4 < first.latent_error(webui.compiled(**{**cached, "script_args": []})) < 0.5
     names = webui.client.get("/controlnet/model_list").json()["model_list"]
     units = control_units({"module": "None", "model": next(n for n in names if "control" in n)})
-    controlled = webui.compiled(script_args=cached["script_args"], **units)
-    controlled.assert_same_as(webui.eager(**units))
-    assert "as ControlNet does" in controlled.comments and "OneDiff step cache" not in controlled.infotext
+    controlled = webui.compiled(**{**cached, "steps": 10}, **units)
+    assert "OneDiff step cache: balanced" in controlled.infotext and "step cache" not in controlled.comments
+    assert 1e-4 < controlled.latent_error(webui.compiled(**{**cached, "steps": 10, "script_args": []}, **units)) < 0.5
 
 
 def test_a_patch_between_blocks_is_a_hole(webui):

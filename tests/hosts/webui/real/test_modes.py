@@ -38,18 +38,24 @@ def test_the_second_image_of_a_job_is_as_it_would_be_alone(webui):
 
 
 def test_a_refiner_gets_no_features_of_the_base_model(webui):
-    def error(**refiner):
-        job = {"steps": 2, "scheduler": "Karras", **refiner}
-        return webui.compiled(**{**CACHED, **job}).latent_error(webui.compiled(**{**EXACT, **job}))
+    """Its first step is a whole one, whether or not the base model ran the step before."""
+    refined = {"refiner_checkpoint": "sd1.ckpt", "refiner_switch_at": 0.02, "scheduler": "Karras"}
+    cached, unrefined = webui.compiled(**CACHED, **refined), webui.compiled(**CACHED, scheduler="Karras")
+    exact = webui.compiled(**EXACT, **refined)
+    assert cached.latent_error(exact) < unrefined.latent_error(exact) / 2
 
-    with webui.setting(sigma_min=12):  # two steps so close that the second is shallow
-        assert error(refiner_checkpoint="sd1.ckpt", refiner_switch_at=0.02) < 1e-5 < 1e-3 < error()
+
+@pytest.mark.parametrize("sampler", ["Euler a", "DPM++ 2M SDE"])
+def test_under_fresh_noise_whole_calls_are_forecast(sampler, webui):
+    picture, exact = (webui.compiled(**job, sampler_name=sampler) for job in (CACHED, EXACT))
+    assert "OneDiff step cache: balanced" in picture.infotext and picture.comments == ""
+    assert picture.calls[0] < exact.calls[0] and 1e-4 < picture.latent_error(exact) < 1
 
 
-def test_with_an_ancestral_sampler_it_is_off_and_says_so(webui):
-    picture = webui.compiled(**CACHED, sampler_name="Euler a")
-    assert picture.latent_error(webui.compiled(**EXACT, sampler_name="Euler a")) < 1e-5
-    assert "the sampler adds fresh noise" in picture.comments
+def test_with_few_steps_it_is_off_and_says_so(webui):
+    picture = webui.compiled(**{**CACHED, "steps": 8})
+    assert picture.latent_error(webui.compiled(**{**EXACT, "steps": 8})) < 1e-5
+    assert "fewer than 10 steps" in picture.comments
 
 
 def test_the_grids_axes(webui):
