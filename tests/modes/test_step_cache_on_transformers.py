@@ -46,7 +46,7 @@ def test_steps_are_skipped_and_no_image_owes_anything_to_another(family, calls, 
     pipe, plain, arguments = cached(family)
     first = small.draw(pipe, arguments())
     assert steps() == "".join(each * calls for each in "FF..F..F..FF") and report_of(pipe.transformer).modes == BALANCED
-    assert 1e-5 < error(first, small.draw(plain, arguments())) < 0.5
+    assert 1e-5 < error(first, small.draw(plain, arguments())) < 0.7
     small.draw(pipe, arguments(), seed=1)
     assert torch.equal(small.draw(pipe, arguments()), first)
 

@@ -2,6 +2,7 @@
 
 Hosts chunk attention by the memory that is free at that moment, so a literal recording would be slow and its hash
 would change from run to run. The function runs untouched; only what lies between its projections goes unrecorded.
+Where it is given Q, K and V, that is all of it.
 """
 
 import contextlib
@@ -42,11 +43,14 @@ class HostAttention:
 
 @dataclass
 class AttentionSpan:
-    projections: tuple[Tensor, Tensor, Tensor]  # the weights for Q, K and V: linear layers, or 1x1 convolutions
-    output_projection: Tensor
+    projections: tuple[Tensor, ...]  # the weights for Q, K and V: linear layers, or 1x1 convolutions
+    output_projection: Tensor | None
     heads: int
     upcast: bool
     own: HostAttention | None = None  # None if it only calls torch's
+    given: tuple[Tensor, ...] = ()  # Q, K and V, for a function without projections
+    takes_heads_first: bool = False
+    gives_heads_first: bool = False
     _projected: dict[int, Tensor] = field(default_factory=dict)
     _operands: list[fx.Node] = field(default_factory=list)
 
@@ -66,21 +70,24 @@ class AttentionSpan:
         self._operands = operands
 
     def close(self, graph: fx.Graph, result: Spec) -> fx.Node:
-        """The node for the output projection's input."""
+        """The node for the output projection's input, or else for the function's result."""
         operands, self._operands = self._operands, []
-        q, k, v = (self._split_heads(graph, _as_tokens(graph, each)) for each in operands)
+        q, k, v = operands if self.takes_heads_first else (self._split_heads(graph, each) for each in operands)
         narrow = spec(q).dtype
         if self.upcast:
             q, k, v = (_cast(graph, each, torch.float32) for each in (q, k, v))
         heads_first = spec(q)._replace(shape=(*spec(q).shape[:3], spec(v).shape[3]))
         attended = add_call(graph, "attention", heads_first, q, k, v, None, False, None)
-        merged = add_permute(graph, _cast(graph, attended, narrow), _SWAP_HEADS_AND_TOKENS)
-        if len(result.shape) == 4:
+        merged = _cast(graph, attended, narrow)
+        if not self.gives_heads_first:
+            merged = add_permute(graph, merged, _SWAP_HEADS_AND_TOKENS)
+        if len(result.shape) == 4 and not self.gives_heads_first:
             batch, channels, height, width = result.shape
             merged = add_permute(graph, _reshape(graph, merged, (batch, height, width, channels)), (0, 3, 1, 2))
         return add_call(graph, "cast", result, _reshape(graph, merged, result.shape), result.dtype, result.device)
 
     def _split_heads(self, graph: fx.Graph, node: fx.Node) -> fx.Node:
+        node = _as_tokens(graph, node)
         batch, tokens, width = spec(node).shape
         heads_last = _reshape(graph, node, (batch, tokens, self.heads, width // self.heads))
         return add_permute(graph, heads_last, _SWAP_HEADS_AND_TOKENS)

@@ -151,7 +151,8 @@ class Guards:
         """The host uploads them a layer at a time, where a graph would hold them all at once."""
         own = [module for _, module in self.snapshot.modules if module not in self.snapshot.in_holes]
         weights = (weight for module in own for weight in module.parameters(recurse=False))
-        if not all(tensor.is_cpu for tensor in inputs) and any(each.is_cpu and each.dim() > 1 for each in weights):
+        matrices = (each for each in weights if each.dim() > 1 and each.shape[0] > 1)
+        if not all(tensor.is_cpu for tensor in inputs) and any(each.is_cpu for each in matrices):
             raise Ineligible("some of its weights are offloaded to the CPU")
 
     def _take_snapshot(self) -> None:

@@ -100,9 +100,8 @@ class Observer:
             elif origin is not None and not is_library(origin):
                 self._recorder.catch_up()
         elif event == "return" and frame is self._attention_frame:
-            span, self._recorder.attention, self._attention_frame = self._recorder.attention, None, None
-            if span is not None and span.is_open:
-                self._recorder.refuse("an attention function did not end in its output projection")
+            self._attention_frame = None
+            self._recorder.end_attention(arg)
 
     def _on_call(self, frame: FrameType, action: _Action | None) -> None:
         if action is not _Action.LOOK_AWAY:
@@ -117,7 +116,7 @@ class Observer:
                     action = _Action.LOOK_AWAY
                 elif action is _Action.ATTENTION and self._attention_frame is None:
                     self._attention_frame = frame
-                    self._recorder.attention = self._host.attention_span(frame)
+                    self._recorder.begin_attention(self._host.attention_span(frame))
                 elif action is _Action.LORA:
                     self._plain_call = self._loras.plain_call(frame)
                     action = _Action.PAUSE if self._plain_call else action

@@ -153,12 +153,31 @@ class Recorder:
             raise Ineligible("only some of its layers use the attention function that was chosen")
         return first
 
+    def begin_attention(self, span: AttentionSpan | None) -> None:
+        self.attention = span
+        if span is not None and span.given and not self.refusal:
+            with self.deaf():
+                try:
+                    self._open_attention(span, span.given)
+                except Ineligible as reason:
+                    self.refuse(reason)
+
+    def end_attention(self, result: object) -> None:
+        span, self.attention = self.attention, None
+        if span is None or not span.is_open or self.refusal:
+            return
+        if span.given and isinstance(result, Tensor):
+            with self.deaf():
+                self._close_attention(span, result)
+        else:
+            self.refuse("an attention function did not end in its output projection")
+
     def before_hole(self, callee: Any, args: tuple[Any, ...]) -> None:
         """A patched layer may be one of an attention's projections."""
         if self.paused:
             raise Ineligible("a patch lies inside a LoRA's layer")
         if self.attention is not None and self.attention.is_open:
-            if _weight_of(callee) is not self.attention.output_projection:
+            if self.attention.given or _weight_of(callee) is not self.attention.output_projection:
                 raise Ineligible("a patch lies inside an attention function")
             self._close_attention(self.attention, args[0])
 
@@ -207,7 +226,7 @@ class Recorder:
     def _note(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         span, values = self.attention, self._values
         if span is not None and span.is_open:
-            if function in _PROJECTIONS and values.weight_behind(args[1]) is span.output_projection:
+            if not span.given and function in _PROJECTIONS and values.weight_behind(args[1]) is span.output_projection:
                 self._close_attention(span, args[0])
             elif not self._converts_a_weight(function, args):
                 return
@@ -238,9 +257,12 @@ class Recorder:
 
     def _notice_projection(self, span: AttentionSpan, weight: Tensor | None, product: Any) -> None:
         if operands := span.notice(weight, product):
-            span.open([self._values.node(each) for each in operands])
-            for each in operands:  # the host's function may scale them in place
-                self._values.preserve(each)
+            self._open_attention(span, operands)
+
+    def _open_attention(self, span: AttentionSpan, operands: Sequence[Tensor]) -> None:
+        span.open([self._values.node(each) for each in operands])
+        for each in operands:  # the host's function may scale them in place
+            self._values.preserve(each)
 
     def _close_attention(self, span: AttentionSpan, attended: Tensor) -> None:
         self._values.bind(attended, span.close(self._graph, Spec.of(attended)))

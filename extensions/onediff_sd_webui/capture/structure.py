@@ -4,7 +4,9 @@ import collections
 import dataclasses
 import enum
 import numbers
+import uuid
 from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -26,10 +28,14 @@ def flatten(
 ) -> tuple[list[Tensor], Outline]:
     """A tensor that stands in several places is listed once, since code may ask whether two arguments are one.
 
-    If `objects` is given, it gets the things that a graph can only hand on to a hole: generators and patches.
+    If `objects` is given, it gets the things that a graph can only hand on to a hole: generators, patches and ids.
     """
     tensors: dict[int, tuple[int, Tensor]] = {}
-    opaque = () if objects is None else (Hole, torch.Generator, *([nn.Module] if with_modules else []))
+    opaque = (
+        ()
+        if objects is None
+        else (Hole, torch.Generator, uuid.UUID, *([nn.Module, FunctionType] if with_modules else []))
+    )
     outline = _outline(value, tensors, [] if objects is None else objects, opaque)
     return [tensor for _, tensor in tensors.values()], outline
 

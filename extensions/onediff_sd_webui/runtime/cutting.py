@@ -7,6 +7,7 @@ earlier holes' results, and at the last of those holes each tensor that is alive
 import contextlib
 import threading
 from collections.abc import Callable, Hashable, Iterator
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -160,7 +161,7 @@ class Cutter:
         for source, known in ((ARGUMENT, self._objects), (MODULE, (each for _, each in self._guards.snapshot.modules))):
             if (position := next((at for at, each in enumerate(known) if each is thing), None)) is not None:
                 return source, position
-        if not isinstance(thing, Hole):
+        if not (isinstance(thing, Hole) or (isinstance(thing, FunctionType) and thing.__closure__ is None)):
             raise Ineligible(f"it uses a {type(thing).__name__} that is not one of its arguments")
         return CONSTANT, thing
 

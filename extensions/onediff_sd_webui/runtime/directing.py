@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..capture.structure import map_leaves
 from ..graph.ambient import another_tracer_is_active
 from ..modes.base import ModelCall
 from ..modes.registry import MODES
@@ -45,8 +46,9 @@ class _Hook:
         if not result:
             call = self._call(job, model, args, kwargs, state.setdefault(self._mode, {}))
             state["director"] = MODES[self._mode].director(job.settings.modes[self._mode], call)
+            state["given"] = map_leaves((args, kwargs), lambda each: each)  # a UNet empties ControlNet's lists
             return None
-        director = state.pop("director", None)
+        director, (args, kwargs) = state.pop("director", None), state.pop("given", (args, kwargs))
         if director is None or result[0] is None:  # None: the model raised
             return None
         answer = director.finish(result[0])

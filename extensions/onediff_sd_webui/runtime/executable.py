@@ -140,6 +140,7 @@ class Executable:
                 outputs = self.shortcut.answer(step)
         job.report.engines.add(self.engine)
         job.report.keys.add(self.key)
+        job.report.sped_up.add(self._binding.region)
         job.report.modes.update(self.modes)
         for notice in self.notices:
             job.tell(notice)

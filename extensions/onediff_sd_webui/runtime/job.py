@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 from ..cache.about import Subject
@@ -39,10 +39,17 @@ class Report:
     modes: dict[str, Level] = dataclasses.field(default_factory=dict)
     keys: set[str] = dataclasses.field(default_factory=set)  # of the graphs that ran
     holes: set[str] = dataclasses.field(default_factory=set)  # the names of those that ran
+    sped_up: set[str] = dataclasses.field(default_factory=set)  # the regions in which a graph ran
+    left_out: dict[str, str] = dataclasses.field(default_factory=dict)  # those whose own code ran, with the causes
+    patched: dict[Hashable, str] = dataclasses.field(default_factory=dict)  # the cause of each hole that runs Python
     notices: dict[tuple[int, str], str] = dataclasses.field(default_factory=dict)  # by model and cause
     replaced_graphs: int = 0  # times that a change to a model gave a known kind of call another graph
     unguarded_runs: int = 0  # of patches, and of regions' own code; any of them may have changed the model
     compiling: str | None = None  # the name of the region that is being recorded
+
+    def include(self, other: "Report") -> None:
+        for name in ("engines", "modes", "holes", "sped_up", "left_out", "patched"):
+            getattr(self, name).update(getattr(other, name))
 
 
 class Job(NamedTuple):
@@ -69,6 +76,7 @@ class Job(NamedTuple):
     def count_eager_call(self, name: str, reason: Ineligible, *, quietly: bool = False) -> None:
         count("eager_calls")
         if not quietly:
+            self.report.left_out[name] = str(reason)
             self.tell(f"{name} runs eagerly because {reason}", str(reason))
 
     def tell(self, message: str, cause: str = "") -> None:

@@ -146,6 +146,7 @@ class CompiledModel:
         region.job = job
         if (place := self._place_in(module)) is None:
             cause = self.why_left_alone(module) or ""
+            job.report.left_out[region.name] = cause
             job.tell(f"{region.name} is not compiled as a whole because {cause}", cause)
             return
         table, key = place

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..capture.edits import Containers
-from ..capture.guards import OWN_BLOCK, Guards
+from ..capture.guards import OWN_BLOCK, PACKED, Guards
 from ..capture.holes import function_of
 from ..capture.snapshot import Snapshot
 from ..capture.structure import Outline, flatten, layouts_of, rebuild
@@ -57,6 +57,9 @@ class HoleCall(NamedTuple):
         if self.cause != OWN_BLOCK:
             job.report.holes.add(self.name)
             job.tell(f"{self.name} runs outside the graph because {self.cause}", self.cause)
+        if self.runs_python or self.cause == PACKED:
+            is_a_layer = self.objects[0][0] == MODULE
+            job.report.patched[self.name if is_a_layer else (self.name, *self.tensors)] = self.cause
 
 
 class Answer(NamedTuple):

@@ -8,12 +8,10 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ...cache.folder import typed_path
-from ...cache.store import DamagedEntry, Store
 from ...modes.base import Level
-from ...reporting import notify
 from ...runtime.job import Job
 from ...runtime.model import CompiledModel
-from ..python import library
+from ..python import library, saving
 from ..python.host import PythonHost
 from ..python.options import Options
 from . import offloading
@@ -55,28 +53,12 @@ def save_pipe(
     pipe: Any, dir: str | os.PathLike[str] = "cached_pipe", *, ignores: Iterable[str] = (), overwrite: bool = True
 ) -> None:
     """Copy the graphs that the pipeline has used so far into a folder. They hold no weights."""
-    compiled, saved = _jobs(pipe, ignores), Store(_folder(dir))
-    saved.folder.mkdir(parents=True, exist_ok=True)
-    kept = set() if overwrite else {entry.key for entry in saved.entries()}
-    for graphs in (job.settings.graphs for job in compiled):
-        for key in graphs.keys_asked_for - kept:
-            try:
-                graphs.store.copy_to(saved, key)
-            except DamagedEntry as error:
-                notify(f"a graph was not saved because {error}")
-    if not saved.entries():
-        notify(f"no graph was saved in {saved.folder}; make an image first, with a cache folder that can be written")
+    saving.save(_jobs(pipe, ignores), _folder(dir), overwrite=overwrite)
 
 
 def load_pipe(pipe: Any, dir: str | os.PathLike[str] = "cached_pipe", *, ignores: Iterable[str] = ()) -> None:
     """Use the graphs in a folder, each for exactly the computation that it was made for. The folder is only read."""
-    compiled, saved = _jobs(pipe, ignores), Store(_folder(dir))
-    if not saved.entries():
-        notify(f"{saved.folder} holds no graphs, so they are built as they are needed")
-        return
-    for store in (job.settings.graphs.store for job in compiled):
-        if all(known.folder != saved.folder for known in (store, *store.reserves)):
-            store.reserves.append(saved)
+    saving.load(_jobs(pipe, ignores), _folder(dir))
 
 
 def restore(target: Any) -> Any:

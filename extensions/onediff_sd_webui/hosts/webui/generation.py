@@ -17,18 +17,27 @@ from ...cache.about import Subject
 from ...engines.registry import AUTO, ENGINES, REPLAY
 from ...graph.nodes import Ineligible
 from ...kernels.cuda import cards
-from ...modes.registry import levels_in
+from ...modes.base import Level
+from ...modes.registry import beside_other_skipping, levels_in
 from ...reporting import notify, stats
 from ...runtime.job import Job, Report, Settings
 from ...runtime.model import CompiledModel
+from ..parts import (
+    CONTROL_MODEL,
+    PIXELS_PER_LATENT,
+    TRANSFORMER,
+    UNET,
+    VAE_DECODER,
+    VAE_ENCODER,
+    decoder_bytes,
+    name_of_denoiser,
+    size_in_pixels,
+)
+from ..patching import wrapped
 from . import infotext, settings
 from .forks.adapter import Adapter
-from .parts import CONTROL_MODEL, UNET, VAE_DECODER, VAE_ENCODER, Parts
-from .patching import wrapped
+from .parts import Parts
 from .request import Request
-
-_PIXELS_PER_LATENT = 8
-_DECODER_VALUES_PER_LATENT_PIXEL = 64 * 2048  # a generous guess at the VAE decoder's peak
 
 
 class Generation:
@@ -88,8 +97,11 @@ class Generation:
             self.resume()
             self._unet, self._host.steps = unet, steps
             self._host.weights_may_have_changed()
-            denoisers = [(unet, UNET), *((each, CONTROL_MODEL) for each in self._host.control_models(self._p))]
-            size = _size(latents, _PIXELS_PER_LATENT)
+            denoisers = [
+                (unet, name_of_denoiser(unet)),
+                *((each, CONTROL_MODEL) for each in self._host.control_models(self._p)),
+            ]
+            size = size_in_pixels(latents, PIXELS_PER_LATENT)
             in_use = [self._model(module, name) for module, name in denoisers]
             self._undo.enter_context(self._host.patches_as_holes())
             lasts = self._life_of_a_capture(latents, steps)
@@ -112,9 +124,7 @@ class Generation:
 
     def include(self, nested: Generation) -> None:
         self.add_notices(nested.notices)
-        self.report.engines |= nested.report.engines
-        self.report.holes |= nested.report.holes
-        self.report.modes |= nested.report.modes
+        self.report.include(nested.report)
 
     def add_notices(self, messages: list[str]) -> None:
         for message in messages:
@@ -134,7 +144,7 @@ class Generation:
         return Settings(
             self._parts.graphs(),
             self.engine,
-            modes=levels_in(self.request.modes) if name == UNET else {},
+            modes=self._modes() if name in (UNET, TRANSFORMER) else {},
             wait=settings.wait() if self.request.wait is None else self.request.wait,
             capture_lasts=0,
             subject=Subject(self._host.family(), name, size, batch),
@@ -142,29 +152,32 @@ class Generation:
             verifies_again=self.request.always_recompile,
         )
 
+    def _modes(self) -> dict[str, Level]:
+        return beside_other_skipping(levels_in(self.request.modes), self._host.skips_steps(), self._tell)
+
     def _life_of_a_capture(self, latents: Tensor, steps: int) -> float:
         """In calls. It ends with this pass if the UNet or the capture has to make way for the VAE."""
         if not self._parts.stay_put:
             return 0
-        is_tight = latents.is_cuda and not cards.has_room(latents.device, _decoder_bytes(latents[:1].half()))
+        is_tight = latents.is_cuda and not cards.has_room(latents.device, decoder_bytes(latents[:1].half()))
         return steps if is_tight or self._host.offloads_weights() else math.inf
 
     def _run_vae(self, half: nn.Module, name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = next(iter((*args, *kwargs.values())), None)
         # Live previews decode on a thread of their own, in the middle of steps.
-        if threading.get_ident() != self._thread or not isinstance(given, Tensor) or given.dim() != 4:
+        if threading.get_ident() != self._thread or not isinstance(given, Tensor) or given.dim() not in (4, 5):
             return original(*args, **kwargs)
         self._parts.restore_filters()  # since the host may now move the UNet, or make copies of its weights
         offloads = self._host.offloads_weights()
         if offloads:
             self._parts.free_memory()
         elif name == VAE_DECODER:
-            ENGINES.free_memory(unless_free_bytes=_decoder_bytes(given))
+            ENGINES.free_memory(unless_free_bytes=decoder_bytes(given))
         self._host.weights_may_have_changed()
         with contextlib.ExitStack() as undo:
             if offloads:
                 undo.callback(self._parts.free_memory)
-            size = _size(given, _PIXELS_PER_LATENT if name == VAE_DECODER else 1)
+            size = size_in_pixels(given, PIXELS_PER_LATENT if name == VAE_DECODER else 1)
             model, chosen = self._model(half, name), self._settings(name, size, len(given))
             if cause := model.why_left_alone(half):  # its blocks too, since Tiled VAE is there to save memory
                 Job(self._host, model.memory, chosen, self.report).count_eager_call(name, Ineligible(cause))
@@ -193,11 +206,3 @@ class Generation:
         if message not in self.notices:
             self.add_notices([message])
             notify(message)
-
-
-def _decoder_bytes(latents: Tensor) -> int:
-    return latents[:, 0].nbytes * _DECODER_VALUES_PER_LATENT_PIXEL
-
-
-def _size(images: Tensor, scale: int) -> str:
-    return f"{images.shape[-1] * scale}x{images.shape[-2] * scale}"

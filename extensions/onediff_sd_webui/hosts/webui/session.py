@@ -11,11 +11,11 @@ from modules import extra_networks, processing, sd_models, shared
 from ...engines.registry import AUTO, ENGINES, REPLAY
 from ...modes.registry import MODES
 from ...reporting import notify
+from ..patching import wrapped
 from . import infotext, settings
 from .forks.adapter import Adapter
 from .generation import Generation
 from .parts import Parts
-from .patching import wrapped
 from .request import BadRequest, Request, parse_request
 from .swaps import Swaps
 

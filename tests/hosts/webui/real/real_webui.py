@@ -50,6 +50,10 @@ def is_forge(folder):
     return (folder / "modules_forge").is_dir()
 
 
+def is_reforge(folder):
+    return is_forge(folder) and (folder / "ldm_patched/modules").is_dir()
+
+
 def write_models(folder, models):
     made = subprocess.run(
         [python_of(folder), HERE / "seeded_models.py", folder, models],

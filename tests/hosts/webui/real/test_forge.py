@@ -1,9 +1,9 @@
-"""The extension in an unmodified Forge."""
+"""The extension in an unmodified Forge or reForge."""
 
 import itertools
 
 import pytest
-from real_webui import control_units
+from real_webui import control_units, is_reforge
 
 pytestmark = pytest.mark.host
 CONTROL_BLOCKS = 17
@@ -85,10 +85,20 @@ def test_a_patch_on_one_attention_is_a_hole(webui):
     assert picture.latent_error(webui.compiled(**LARGER)) > 1e-3
 
 
-def test_a_quantised_model_runs_untouched_with_a_notice(webui):
-    picture = webui.compiled(probe="nf4")
-    assert "runs untouched because its weights are quantised (nf4)" in picture.comments
-    assert (picture.latent_error(webui.eager()), picture.counted["eager_calls"]) == (0, 0)
+def test_it_steps_aside_for_the_hosts_torch_compile(webui):
+    picture = webui.compiled(probe="torch.compile")
+    assert picture.comments.count("OneDiff:") == 1 and "the WebUI's own torch.compile is on" in picture.comments
+    assert (picture.engine, picture.latent_error(webui.eager())) == ("eager", 0)
+
+
+@pytest.mark.parametrize("storage", ["flux", "flux in fp8", "flux in gguf"])
+def test_a_transformer(storage, webui):
+    if is_reforge(webui.folder):
+        pytest.skip("reForge has no Flux")
+    webui.compiled(probe=storage)  # in which its layers convert their biases
+    picture = webui.compare(probe=storage, engine=PARTLY if "gguf" in storage else "replay")
+    assert picture.counted["graph_calls"] >= 2 * 5 + 1 and picture.counted["eager_calls"] == 0, picture.comments
+    assert picture.latent_error(webui.compiled()) > 1e-2
 
 
 @pytest.mark.parametrize("end", ["interrupt", "failure"])

@@ -11,13 +11,13 @@ from modules import devices, sd_hijack_optimizations, sd_unet, shared
 from modules.hypernetworks import hypernetwork
 from torch import nn
 
-from ....capture.attention import AttentionSpan, Method
+from ....capture.attention import AttentionSpan, HostAttention, Method
 from ....capture.holes import Hole
 from ....capture.host import Sampling, Trust, package_of, sigmas_of
 from ....graph.nodes import Ineligible
+from ...attention import ATTENTION_HELPERS, on_images, on_tokens, without_convolutions, without_projections
 from . import a1111_lora as lora
-from .adapter import ATTENTION_HELPERS, Adapter, Offloading, cross_attention_span, vae_attention_span
-from .attention import on_images, on_tokens, without_convolutions, without_projections
+from .adapter import Adapter, Offloading
 
 _MODEL_PACKAGES = frozenset({"ldm", "sgm"})
 _VAE_FILE = os.path.join("diffusionmodules", "model.py")
@@ -142,12 +142,12 @@ class A1111(Adapter):
         name, forward = frame.f_code.co_name, FunctionType(frame.f_code, frame.f_globals)
         method = _ATTENTION_FUNCTIONS.get(name)
         if hasattr(layer, "proj_out"):
-            return vae_attention_span(layer, upcast, method and on_images(name, method, without_convolutions(forward)))
+            return _vae_attention_span(layer, upcast, method and on_images(name, method, without_convolutions(forward)))
         head_size = layer.to_q.weight.shape[0] // layer.heads
         # The variants disagree about masks and unusual scales, so such calls are recorded as they run.
         if frame.f_locals.get("mask") is not None or not math.isclose(layer.scale, head_size**-0.5):
             return None
-        return cross_attention_span(layer, upcast, method and on_tokens(name, method, without_projections(forward)))
+        return _cross_attention_span(layer, upcast, method and on_tokens(name, method, without_projections(forward)))
 
     def weight_updater(self, modules: Sequence[nn.Module]) -> Callable[[], None]:
         return lora.Merger(modules, self._note_merge)
@@ -164,3 +164,12 @@ def _apply_hypernetworks_in_a_hole(hypernetworks: Any, *args: Any, **kwargs: Any
 
 def _is_hypertile_wrapper(code: CodeType, namespace: dict[str, Any]) -> bool:
     return namespace.get("__name__") == "hypertile" and code.co_name == "wrapper"
+
+
+def _cross_attention_span(layer: Any, upcast: bool, own: HostAttention | None) -> AttentionSpan:
+    projections = (layer.to_q.weight, layer.to_k.weight, layer.to_v.weight)
+    return AttentionSpan(projections, layer.to_out[0].weight, layer.heads, upcast, own)
+
+
+def _vae_attention_span(layer: Any, upcast: bool, own: HostAttention | None) -> AttentionSpan:
+    return AttentionSpan((layer.q.weight, layer.k.weight, layer.v.weight), layer.proj_out.weight, 1, upcast, own)

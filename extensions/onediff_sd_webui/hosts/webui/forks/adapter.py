@@ -11,11 +11,9 @@ from typing import Any
 from modules import devices, paths, sd_models, shared
 from torch import nn
 
-from ....capture.attention import AttentionSpan, HostAttention
 from ....capture.host import Host, Sampling
 from ....graph.nodes import LATENTS, TIMESTEP, Ineligible
 
-ATTENTION_HELPERS = frozenset({"flash_attn", "psutil", "sageattention", "triton", "xformers"})
 _FAMILIES = {"is_sdxl": "SDXL", "is_sd2": "SD2", "is_sd1": "SD1"}
 
 
@@ -27,7 +25,7 @@ class Offloading(enum.Enum):
 
 class Adapter(Host):
     ignored_attributes = Host.ignored_attributes | {"last_z_shape"}
-    parameters = MappingProxyType({LATENTS: ("x",), TIMESTEP: ("timesteps",)})
+    parameters = MappingProxyType({LATENTS: ("x",), TIMESTEP: ("timesteps", "timestep", "t")})
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -49,6 +47,10 @@ class Adapter(Host):
 
     def control_models(self, p: Any) -> list[nn.Module]:
         return []
+
+    def skips_steps(self) -> str | None:
+        """The name of a tool of the host's that does so in this job."""
+        return None
 
     def offloading(self) -> Offloading:
         return Offloading.NONE
@@ -100,12 +102,3 @@ class Adapter(Host):
         for root in (paths.data_path, paths.script_path):
             file = file.removeprefix(os.path.join(os.path.abspath(root), ""))
         return f"{code.co_name} in {file}"
-
-
-def cross_attention_span(layer: Any, upcast: bool, own: HostAttention | None) -> AttentionSpan:
-    projections = (layer.to_q.weight, layer.to_k.weight, layer.to_v.weight)
-    return AttentionSpan(projections, layer.to_out[0].weight, layer.heads, upcast, own)
-
-
-def vae_attention_span(layer: Any, upcast: bool, own: HostAttention | None) -> AttentionSpan:
-    return AttentionSpan((layer.q.weight, layer.k.weight, layer.v.weight), layer.proj_out.weight, 1, upcast, own)

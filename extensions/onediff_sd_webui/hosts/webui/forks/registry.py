@@ -8,8 +8,9 @@ from .adapter import Adapter
 FORKS: Registry[Adapter] = Registry(
     {
         "modules": "hosts.webui.forks.a1111:A1111",
-        "modules_forge": "hosts.webui.forks.adapter:Adapter",  # reForge and others, which run untouched
-        "backend.nn.unet": "hosts.webui.forks.forge:Forge",
+        "modules_forge": "hosts.webui.forks.adapter:Adapter",  # an unknown fork, which runs untouched
+        "ldm_patched.modules.model_patcher": "hosts.webui.forks.forge_family:ReForge",
+        "backend.memory_management": "hosts.webui.forks.forge_family:Forge",
     }
 )
 

@@ -107,7 +107,7 @@ class StandInDetector:
 
 @contextlib.contextmanager
 def replaced(owner, name, make):
-    own = vars(owner).get(name)
+    own = vars(owner).get(name, vars(owner).get("_modules", {}).get(name))
     setattr(owner, name, make(getattr(owner, name)))
     try:
         yield
@@ -166,8 +166,44 @@ def choose_an_approximate_attention():
     from backend import attention
     from backend.nn import unet
 
-    exec("def attention_sage(q, k, v, *rest): return attention_pytorch(3 * q, k, v, *rest)", vars(attention))
+    exec("def attention_sage(q, k, v, heads, mask=None): return attention_pytorch(3 * q, k, v, heads)", vars(attention))
     return with_values(unet, attention_function=attention.attention_sage)
+
+
+@functools.cache
+def narrow_flux(wish):
+    """Forge's own class and layers, in the UNet's place. A real checkpoint would need T5, and 40 GB."""
+    import gguf
+    from backend import operations, operations_gguf
+    from backend.nn import flux
+
+    layout = (4, 768, 768, 128, 4.0, 2, 2, 2, [16, 24, 24], 10000, True, False)
+    generator = torch.Generator().manual_seed(0)
+    shapes = {name: each.shape for name, each in flux.IntegratedFluxTransformer2DModel(*layout).state_dict().items()}
+    weights = {name: torch.randn(shape, generator=generator) * shape[-1] ** -0.5 for name, shape in shapes.items()}
+    how = {"dtype": torch.float8_e4m3fn if "fp8" in wish else torch.float32, "manual_cast_enabled": wish != "flux"}
+    if "gguf" in wish:
+        how["bnb_dtype"] = "gguf"
+        for name in [name for name in weights if weights[name].dim() == 2 and "blocks" in name]:
+            blocks = weights[name].reshape(-1, 32)
+            scales = (blocks.abs().amax(1, keepdim=True) / 127).half()
+            data = torch.cat([scales.view(torch.uint8), (blocks / scales).round().to(torch.int8).view(torch.uint8)], 1)
+            packed = SimpleNamespace(
+                data=data.reshape(len(weights[name]), -1).numpy(),
+                shape=shapes[name][::-1],
+                tensor_type=gguf.GGMLQuantizationType.Q8_0,
+            )
+            weights[name] = operations_gguf.ParameterGGUF(packed)
+    with operations.using_forge_operations(device="cpu", **how):
+        model = flux.IntegratedFluxTransformer2DModel(*layout)
+    model.load_state_dict(weights)
+    model.to("cpu")
+    for weight in model.parameters():
+        if getattr(weight, "gguf_cls", None):
+            weight.gguf_cls.bake(weight)
+    pooled = lambda _, args, kwargs: (args, {**kwargs, "y": kwargs["context"][:, 0].clone()})  # noqa: E731
+    model.register_forward_pre_hook(pooled, with_kwargs=True)
+    return model
 
 
 def turned_filters():
@@ -190,8 +226,14 @@ def changes_for(wish):
         return replaced(unet().out, "forward", failing)
     if wish == "sage":
         return choose_an_approximate_attention()
-    if wish == "nf4":
-        return with_values(unet(), storage_dtype="nf4")
+    if wish == "torch.compile":
+        return replaced(
+            shared.sd_model.forge_objects.unet.model,
+            "diffusion_model",
+            functools.partial(torch.compile, disable=False, backend="eager"),
+        )
+    if wish.startswith("flux"):
+        return replaced(shared.sd_model.forge_objects.unet.model, "diffusion_model", lambda _: narrow_flux(wish))
     return contextlib.nullcontext()
 
 

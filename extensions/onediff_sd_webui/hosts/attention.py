@@ -1,12 +1,13 @@
-"""Calls a WebUI's attention functions as a graph needs them: on Q, K and V with their heads first."""
+"""Calls a host's attention functions as a graph needs them: on Q, K and V with their heads first."""
 
 from collections.abc import Callable
 from types import SimpleNamespace
 
 from torch import Tensor, nn
 
-from ....capture.attention import HostAttention, Method
+from ..capture.attention import HostAttention, Method
 
+ATTENTION_HELPERS = frozenset({"flash_attn", "psutil", "sageattention", "sageattn3", "triton", "xformers"})
 OnTokens = Callable[[Tensor, Tensor, Tensor, int], Tensor]  # the last is the number of heads
 OnImages = Callable[[Tensor, Tensor, Tensor], Tensor]
 _NO_PROJECTION = nn.Sequential(nn.Identity(), nn.Identity())

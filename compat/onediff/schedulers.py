@@ -1,0 +1,5 @@
+"""diffusers' own."""
+
+from diffusers import EulerDiscreteScheduler
+
+__all__ = ["EulerDiscreteScheduler"]

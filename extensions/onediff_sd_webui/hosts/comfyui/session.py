@@ -1,0 +1,111 @@
+"""All that OneDiff holds in one ComfyUI, and the jobs that it opens on that ComfyUI's models."""
+
+import contextlib
+import dataclasses
+import functools
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import folder_paths
+from comfy import model_management
+from server import PromptServer
+from torch import nn
+
+from ...cache.about import Subject
+from ...cache.folder import IN_WEBUI_DATA, cache_folder
+from ...cache.graphs import Graphs
+from ...engines.registry import AUTO, ENGINES, REPLAY
+from ...modes.base import Level
+from ...reporting import notify
+from ...runtime.job import Report, Settings
+from ...runtime.model import CompiledModel
+from ..parts import Parts
+from ..patching import wrapped
+from ..summary import in_words
+from .host import ComfyUI
+
+
+@dataclasses.dataclass(frozen=True)
+class Wish:
+    """What a node asks for."""
+
+    engine: str = AUTO
+    modes: Mapping[str, Level] = dataclasses.field(default_factory=dict)
+    node: str | None = None  # the id of the one that shows the outcome
+
+
+class Session:
+    def __init__(self) -> None:
+        self.host = ComfyUI()
+        self.parts = Parts(self.host)
+        self.graphs = Graphs(cache_folder(None, Path(folder_paths.base_path, IN_WEBUI_DATA)))
+        self.outcomes: dict[str, str] = {}  # by node
+        self.notices: list[str] = []  # of the latest sampling
+        self._watched: weakref.WeakSet[CompiledModel] = weakref.WeakSet()
+
+    def settings(self, wish: Wish, subject: Subject, **changes: Any) -> Settings:
+        return Settings(self.graphs, wish.engine, subject=subject, began_at=time.perf_counter(), **changes)
+
+    def compiled(self, module: nn.Module, name: str, owner: object) -> CompiledModel:
+        """It is released with `owner`. Left to the garbage collector, it would keep the weights for a while longer."""
+        _ = self._patches
+        model = self.parts.compiled(module, name)
+        if model not in self._watched:
+            self._watched.add(model)
+            weakref.finalize(owner, _release, weakref.ref(model)).atexit = False
+        return model
+
+    @contextlib.contextmanager
+    def reporting(self, wish: Wish) -> Iterator[Report]:
+        report = Report()
+        try:
+            yield report
+        except BaseException:
+            self.parts.free_memory()
+            raise
+        finally:
+            for key in report.keys:
+                self.graphs.note_use(key)
+            self.show(wish.node, "\n".join([in_words(report), *report.notices.values()]))
+
+    def show(self, node: str | None, text: str) -> None:
+        if node is not None:
+            self.outcomes[node] = text
+            PromptServer.instance.send_progress_text(text, node)
+
+    def status(self) -> dict[str, Any]:
+        return {**self.parts.status(), "job_notices": list(self.notices), "nodes": dict(self.outcomes)}
+
+    @functools.cached_property
+    def _patches(self) -> contextlib.ExitStack:
+        """Made at the first use of a node. A callback would miss a model that another branch has loaded."""
+        patches = contextlib.ExitStack()
+        patches.enter_context(wrapped(model_management.LoadedModel, "model_unload", self._around_unloading))
+        patches.enter_context(self.host.less_our_memory(model_management, lambda: ENGINES[REPLAY].bytes_held))
+        return patches
+
+    def _around_unloading(self, unload: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.parts.free_memory()
+        if ENGINES.bytes_held:  # in a worker
+            ENGINES.release()
+        return unload(*args, **kwargs)
+
+
+def teller(report: Report) -> Callable[[str], None]:
+    def tell(message: str) -> None:
+        report.notices[0, message] = message
+        notify(message)
+
+    return tell
+
+
+def _release(reference: weakref.ref[CompiledModel]) -> None:
+    if model := reference():
+        model.release()
+        ENGINES.free_memory()
+
+
+SESSION = Session()

@@ -1,0 +1,277 @@
+"""The nodes that workflows saved with SiliconFlow's OneDiff name. Their inputs keep their names and their order."""
+
+import dataclasses
+from typing import Any
+
+import folder_paths
+import nodes
+
+from ...engines.registry import AUTO
+from ...reporting import notify
+from ...runtime.model import CompiledModel
+from . import companions, models
+from .session import SESSION, Wish
+
+MAX_LABEL_LENGTH = 255
+_NO_LABEL = "(any that fits)"
+_BOOSTER = {"custom_booster": ("CUSTOM_BOOSTER",)}
+_IGNORED = {"tooltip": "Kept so that saved workflows load. It changes nothing."}
+_INPLACE = {"inplace": ("BOOLEAN", {"default": True, "label_on": "yes", "label_off": "no", **_IGNORED})}
+_NOTE = {"docs_link": ("STRING", {"multiline": True, "default": "", **_IGNORED})}
+_Inputs = dict[str, Any]
+
+
+def _number(default: int, least: int, most: int, about: dict[str, str] = _IGNORED) -> tuple[str, dict[str, Any]]:
+    return "INT", {"default": default, "min": least, "max": most, **about}
+
+
+def _wish(booster: Wish | None, node: str | None) -> Wish:
+    return dataclasses.replace(booster or Wish(), node=node)
+
+
+class _Node:
+    CATEGORY, FUNCTION = "OneDiff/More", "run"
+    RETURN_TYPES: tuple[str, ...] = ()
+
+    @classmethod
+    def inputs(cls) -> tuple[_Inputs, _Inputs]:
+        """The required ones, and the optional ones."""
+        raise NotImplementedError
+
+    @classmethod
+    def INPUT_TYPES(cls) -> _Inputs:
+        required, optional = cls.inputs()
+        return {"required": required, "optional": optional, "hidden": {"node": "UNIQUE_ID"}}
+
+
+class ModelSpeedup(_Node):
+    RETURN_TYPES = ("MODEL",)
+
+    @classmethod
+    def inputs(cls) -> tuple[_Inputs, _Inputs]:
+        return {"model": ("MODEL",)}, {**_BOOSTER, **_INPLACE}
+
+    def run(self, model: Any, custom_booster: Wish | None = None, node: str | None = None, **_: Any) -> tuple[Any]:
+        return (models.sped_up(model, _wish(custom_booster, node)),)
+
+
+class VaeSpeedup(_Node):
+    RETURN_TYPES = ("VAE",)
+
+    @classmethod
+    def inputs(cls) -> tuple[_Inputs, _Inputs]:
+        return {"vae": ("VAE",)}, {**_BOOSTER, **_INPLACE}
+
+    def run(self, vae: Any, custom_booster: Wish | None = None, node: str | None = None, **_: Any) -> tuple[Any]:
+        return (companions.sped_up_vae(vae, _wish(custom_booster, node)),)
+
+
+class ControlnetSpeedup(_Node):
+    RETURN_TYPES = ("CONTROL_NET",)
+
+    @classmethod
+    def inputs(cls) -> tuple[_Inputs, _Inputs]:
+        return {"control_net": ("CONTROL_NET",)}, {**_INPLACE, **_BOOSTER}
+
+    def run(
+        self, control_net: Any, custom_booster: Wish | None = None, node: str | None = None, **_: Any
+    ) -> tuple[Any]:
+        return (companions.sped_up_control(control_net, _wish(custom_booster, node)),)
+
+
+class CheckpointLoader(_Node):
+    RETURN_TYPES = ("MODEL", "CLIP", "VAE")
+
+    @classmethod
+    def inputs(cls) -> tuple[_Inputs, _Inputs]:
+        return {
+            "ckpt_name": (folder_paths.get_filename_list("checkpoints"),),
+            "vae_speedup": (["disable", "enable"],),
+        }, _BOOSTER
+
+    def run(self, ckpt_name: str, vae_speedup: str, custom_booster: Wish | None = None, node: str | None = None) -> Any:
+        model, clip, vae = nodes.CheckpointLoaderSimple().load_checkpoint(ckpt_name)
+        if vae_speedup == "enable":
+            vae = companions.sped_up_vae(vae, _wish(custom_booster, None))
+        return models.sped_up(model, _wish(custom_booster, node)), clip, vae
+
+
+class ControlNetLoader(_Node):
+    RETURN_TYPES = ("CONTROL_NET",)
+
+    @classmethod
+    def inputs(cls) -> tuple[_Inputs, _Inputs]:
+        return {"control_net_name": (folder_paths.get_filename_list("controlnet"),)}, _BOOSTER
+
+    def run(self, control_net_name: str, custom_booster: Wish | None = None, node: str | None = None) -> tuple[Any]:
+        (control,) = nodes.ControlNetLoader().load_controlnet(control_net_name)
+        return (companions.sped_up_control(control, _wish(custom_booster, node)),)
+
+
+class _GraphSaver(_Node):
+    """Graphs are saved as they are made. This only labels those that ran last, so the name is never a path."""
+
+    OUTPUT_NODE = True
+
+    def label(self, modules: list[Any], name: str, node: str | None) -> dict[str, Any]:
+        if len(name) > MAX_LABEL_LENGTH:
+            raise ValueError(f"filename_prefix must have at most {MAX_LABEL_LENGTH} characters")
+        name = name.encode(errors="replace").decode()  # JSON can carry half a character, which no reply could
+        compiled = (CompiledModel.of(each) for each in modules if each is not None)
+        keys = {key for model in compiled if model and model.latest for key in model.latest.report.keys}
+        for key in keys:
+            SESSION.graphs.note_use(key, name)
+        SESSION.show(node, f"Saved as {name!r}." if keys else "Nothing was saved, since this has not been sped up.")
+        return {}
+
+
+class ModelGraphSaver(_GraphSaver):
+    @classmethod
+    def inputs(cls) -> tuple[_Inputs, _Inputs]:
+        return {"samples": ("LATENT",), "model": ("MODEL",), "filename_prefix": ("STRING", {"default": "unet"})}, {}
+
+    def run(self, model: Any, filename_prefix: str, node: str | None = None, **_: Any) -> dict[str, Any]:
+        return self.label([model.model.diffusion_model], filename_prefix, node)
+
+
+class VaeGraphSaver(_GraphSaver):
+    @classmethod
+    def inputs(cls) -> tuple[_Inputs, _Inputs]:
+        return {"images": ("IMAGE",), "vae": ("VAE",), "filename_prefix": ("STRING", {"default": "vae"})}, {}
+
+    def run(self, vae: Any, filename_prefix: str, node: str | None = None, **_: Any) -> dict[str, Any]:
+        halves = [getattr(vae.first_stage_model, name, None) for name in ("encoder", "decoder")]
+        return self.label(halves, filename_prefix, node)
+
+
+class _GraphLoader(_Node):
+    """Graphs are found by what they compute, so no name can load a wrong one."""
+
+    @classmethod
+    def VALIDATE_INPUTS(cls, graph: Any) -> bool:
+        return True
+
+    @classmethod
+    def labels(cls) -> list[str]:
+        return [_NO_LABEL, *sorted({label for entry in SESSION.graphs.store.entries() for label in entry.about.labels})]
+
+    def look_up(self, name: Any) -> None:
+        if name not in self.labels():
+            notify(f"no graphs were saved as {str(name)[:MAX_LABEL_LENGTH]!a}; those that fit are found or built")
+
+
+class ModelGraphLoader(_GraphLoader):
+    RETURN_TYPES = ("MODEL",)
+
+    @classmethod
+    def inputs(cls) -> tuple[_Inputs, _Inputs]:
+        return {"model": ("MODEL",), "graph": (cls.labels(),)}, {}
+
+    def run(self, model: Any, graph: Any, node: str | None = None) -> tuple[Any]:
+        self.look_up(graph)
+        return (model if models.is_sped_up(model) else models.sped_up(model, Wish(node=node)),)
+
+
+class VaeGraphLoader(_GraphLoader):
+    RETURN_TYPES = ("VAE",)
+
+    @classmethod
+    def inputs(cls) -> tuple[_Inputs, _Inputs]:
+        return {"vae": ("VAE",), "graph": (cls.labels(),)}, {}
+
+    def run(self, vae: Any, graph: Any, node: str | None = None) -> tuple[Any]:
+        self.look_up(graph)
+        return (vae if companions.is_sped_up_vae(vae) else companions.sped_up_vae(vae, Wish(node=node)),)
+
+
+class ModelBooster(_Node):
+    RETURN_TYPES = ("CUSTOM_BOOSTER",)
+
+    @classmethod
+    def inputs(cls) -> tuple[_Inputs, _Inputs]:
+        kinds = {"quantization": "Quantization", "deepcache": "DeepCache", "torchcompile": "TorchCompile"}
+        return {}, {f"{name}_booster": (f"{kind}Booster",) for name, kind in kinds.items()}
+
+    def run(self, node: str | None = None, **boosters: Wish | None) -> tuple[Wish]:
+        wishes = list(filter(None, boosters.values()))
+        engine = next((each.engine for each in wishes if each.engine != AUTO), AUTO)
+        return (Wish(engine, {name: level for each in wishes for name, level in each.modes.items()}),)
+
+
+class DeepCacheBooster(_Node):
+    RETURN_TYPES = ("DeepCacheBooster",)
+
+    @classmethod
+    def inputs(cls) -> tuple[_Inputs, _Inputs]:
+        interval = _number(
+            3, 1, 1000, {"tooltip": "The step cache: 1 is off, 2 light, 3 and 4 balanced, more is strong."}
+        )
+        places = {"cache_layer_id": _number(0, 0, 12), "cache_block_id": _number(1, 0, 12)}
+        return {
+            "cache_interval": interval,
+            **places,
+            "start_step": _number(0, 0, 1000),
+            "end_step": _number(1000, 0, 1000),
+        }, {}
+
+    def run(self, cache_interval: int, **_: Any) -> tuple[Wish]:
+        level = {2: "light", 3: "balanced", 4: "balanced"}.get(cache_interval, "strong")
+        return (Wish(modes={"step_cache": level} if cache_interval > 1 else {}),)
+
+
+class QuantizationBooster(_Node):
+    RETURN_TYPES = ("QuantizationBooster",)
+
+    @classmethod
+    def inputs(cls) -> tuple[_Inputs, _Inputs]:
+        return {
+            "quantized_conv_percentage": _number(100, 0, 100),
+            "quantized_linear_percentage": _number(100, 0, 100, {"tooltip": "Anything above 0 turns int8 on."}),
+            "conv_compute_density_threshold": _number(100, 0, 2000),
+            "linear_compute_density_threshold": _number(300, 0, 2000),
+        }, {}
+
+    def run(self, quantized_linear_percentage: int, **_: Any) -> tuple[Wish]:
+        return (Wish(modes={"int8": True} if quantized_linear_percentage else {}),)
+
+
+class NexfortBooster(_Node):
+    RETURN_TYPES = ("TorchCompileBooster",)
+
+    @classmethod
+    def inputs(cls) -> tuple[_Inputs, _Inputs]:
+        switches = {"fullgraph": ([False, True], _IGNORED), "dynamic": ([True, False], _IGNORED)}
+        return {**switches, "mode": (["default"], _IGNORED), **_NOTE}, {}
+
+    @classmethod
+    def VALIDATE_INPUTS(cls, dynamic: Any, mode: Any) -> bool:
+        return True
+
+    def run(self, disable: bool = False, **_: Any) -> tuple[Wish]:
+        return (Wish(AUTO if disable else "inductor"),)
+
+
+class TorchCompileBooster(NexfortBooster):
+    @classmethod
+    def inputs(cls) -> tuple[_Inputs, _Inputs]:
+        switches = {"fullgraph": ([False, True], _IGNORED), "dynamic": ([None, True, False], _IGNORED)}
+        compiler = {"backend": (["inductor"],), "mode": (["default"], _IGNORED), "disable": ([False, True],)}
+        return {**switches, **compiler, **_NOTE}, {}
+
+
+NODES: dict[str, tuple[type, str]] = {
+    "OneDiffCheckpointLoaderSimple": (CheckpointLoader, "Load Checkpoint (OneDiff)"),
+    "OneDiffControlNetLoader": (ControlNetLoader, "Load ControlNet Model (OneDiff)"),
+    "ModelSpeedup": (ModelSpeedup, "Model Speedup"),
+    "VaeSpeedup": (VaeSpeedup, "VAE Speedup"),
+    "ControlnetSpeedup": (ControlnetSpeedup, "ControlNet Speedup"),
+    "ModelGraphSaver": (ModelGraphSaver, "Model Graph Saver"),
+    "VaeGraphSaver": (VaeGraphSaver, "VAE Graph Saver"),
+    "ModelGraphLoader": (ModelGraphLoader, "Model Graph Loader"),
+    "VaeGraphLoader": (VaeGraphLoader, "VAE Graph Loader"),
+    "OneDiffModelBooster": (ModelBooster, "Combine Boosters (OneDiff)"),
+    "OneFlowDeepcacheBooster": (DeepCacheBooster, "Step Cache Booster (OneDiff)"),
+    "OneDiffOnlineQuantizationBooster": (QuantizationBooster, "int8 Booster (OneDiff)"),
+    "OneDiffNexfortBooster": (NexfortBooster, "Nexfort Booster (OneDiff)"),
+    "OneDiffTorchCompileBooster": (TorchCompileBooster, "Torch Compile Booster (OneDiff)"),
+}

@@ -1,0 +1,98 @@
+"""Scripts that were written for SiliconFlow's OneDiff."""
+
+import zipfile
+
+import diffusers
+import pytest
+import torch
+
+import onediff_sd_webui as od
+import onediffx
+import small_pipelines as small
+from helpers import by_graph, counting, error
+from onediff import _arguments, infer_compiler, schedulers
+from onediff.torch_utils import TensorInplaceAssign
+from onediffx import lora
+
+
+@pytest.fixture(autouse=True)
+def without_oneflow(monkeypatch, tmp_path):
+    monkeypatch.setenv("ONEDIFF_ONEFLOW_PYTHON", str(tmp_path / "missing"))
+    _arguments._say_that_auto_runs.cache_clear()
+
+
+def layers():
+    return torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.SiLU())
+
+
+def test_without_oneflow_it_runs_on_auto_and_says_so_once(caplog):
+    options, x = infer_compiler.OneflowCompileOptions(), torch.randn(2, 8)
+    options.max_cached_graph_size = 9
+    for model in (layers(), layers()):
+        expected = model(x)
+        assert error(by_graph(infer_compiler.oneflow_compile(model, options=options), x), expected) < 1e-5
+    assert caplog.text.count("runs on the engine auto") == 1
+    assert schedulers.EulerDiscreteScheduler is diffusers.EulerDiscreteScheduler
+
+
+def test_a_saved_graph_spares_the_compile_and_never_fits_another_model(tmp_path, monkeypatch):
+    x, file = torch.randn(2, 8), tmp_path / "new folder" / "unet"
+    by_graph(saved := infer_compiler.compile(layers()), x)
+    saved.save_graph(f'"{file}"')
+    for number, (model, compiles) in enumerate([(layers(), 0), (layers().append(torch.nn.Tanh()), 1)]):
+        monkeypatch.setenv("ONEDIFF_CACHE_DIR", str(tmp_path / str(number)))
+        expected = model(x)
+        infer_compiler.compile(model).load_graph(file, run_warmup=True)
+        with counting() as moved:
+            assert error(by_graph(model, x), expected) < 1e-5
+        assert moved.compiles == compiles
+
+
+@pytest.mark.parametrize("contents", [None, b"OneFlow's own graph", "half", "escaping"])
+def test_a_file_that_is_not_ours_only_gives_a_notice(contents, tmp_path):
+    file = tmp_path / "graph"
+    if isinstance(contents, str):
+        with zipfile.ZipFile(file, "w") as archive:
+            archive.writestr("../onediff-escaped", "x" * 500)
+        contents = file.read_bytes()[: 100 if contents == "half" else None]
+    if contents:
+        file.write_bytes(contents)
+    doubled = infer_compiler.compile(backend="replay")(lambda x: x * 2)
+    doubled.load_graph(file)
+    assert "built as they are needed" in od.stats().notices[-1]
+    assert by_graph(doubled, torch.ones(2)).tolist() == [2, 2]
+
+
+def test_loras_stack_weigh_and_leave():
+    pipe, plain = small.pair(small.sd15())
+    first, second, base = small.lora(4), small.lora(2), small.draw(plain)
+    for name, state in (("default_0", first), ("b", second)):
+        plain.load_lora_weights(dict(state), adapter_name=name)
+
+    def matches(names, weights):
+        assert lora.get_active_adapters(pipe) == names
+        plain.set_adapters(names, weights)
+        assert error(small.matches(pipe, plain)[0], base) > 1e-2
+
+    with TensorInplaceAssign(pipe.unet):
+        lora.load_and_fuse_lora(pipe, first, lora_scale=0.5, offload_device="cpu")
+    lora.update_graph_with_constant_folding_info(pipe.unet)
+    lora.load_lora_and_optionally_fuse(pipe, second, "b", fuse=False)
+    matches(["default_0"], [0.5])
+    lora.set_and_fuse_adapters(pipe, ["default_0", "b"], [1.0, 0.3])
+    matches(["default_0", "b"], [1.0, 0.3])
+    lora.delete_adapters(pipe, "default_0")
+    matches(["b"], [0.3])
+    lora.unfuse_lora(pipe)
+    assert lora.get_active_adapters(pipe) == [] and error(small.draw(pipe), base) < 2e-4
+    with pytest.raises(ValueError, match="no LoRA was loaded as 'default_0'"):
+        lora.set_and_fuse_adapters(pipe, "default_0")
+
+
+@pytest.mark.parametrize("order", [("quantize_pipe", "compile_pipe"), ("compile_pipe", "quantize_pipe")])
+def test_quantize_pipe_asks_for_int8_in_either_order(order):
+    pipe = small.sd15()
+    for name in order:
+        assert getattr(onediffx, name)(pipe) is pipe
+    assert pipe.unet._onediff.latest.settings.modes == {"int8": True}
+    assert pipe.vae.decoder._onediff.latest.settings.modes == {}

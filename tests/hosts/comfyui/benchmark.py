@@ -1,0 +1,59 @@
+"""Times whole SD1.5 images in the ComfyUI that ONEDIFF_TEST_COMFYUI names, with and without our nodes."""
+
+import argparse
+import os
+import tempfile
+import time
+from pathlib import Path
+
+from real_comfyui import TORCH_ATTENTION, ComfyUI, Workflow, write_models
+
+WAYS = ("plain", "OneDiff", "TorchCompileModel")
+
+
+def image(way, steps, seed):
+    flow = Workflow()
+    model, clip, vae = flow.checkpoint()
+    if way == "OneDiff":
+        model, vae = flow.OneDiff(model=model), flow.VaeSpeedup(vae=vae)
+    elif way == "TorchCompileModel":
+        model = flow.TorchCompileModel(model=model, backend="inductor")
+    prompts = [flow.CLIPTextEncode(clip=clip, text=text) for text in ("a lighthouse", "")]
+    samples = flow.sample(model, prompts, size=512, steps=steps, seed=seed)
+    flow.SaveImage(images=flow.VAEDecode(samples=samples, vae=vae), filename_prefix="image")
+    return flow
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=1)
+    options = parser.parse_args()
+    if not os.environ.get("ONEDIFF_TEST_COMFYUI"):
+        parser.error("ONEDIFF_TEST_COMFYUI names no ComfyUI")
+    with tempfile.TemporaryDirectory() as data, tempfile.TemporaryDirectory() as models:
+        write_models(Path(models))
+        comfyui = ComfyUI(Path(os.environ["ONEDIFF_TEST_COMFYUI"]).resolve(), Path(data), Path(models))
+        comfyui.start(TORCH_ATTENTION, "--cache-lru", "100")  # or each way's nodes would be made anew on its turn
+        try:
+            for seed, steps in enumerate([1, *[options.steps] * options.rounds]):  # the first round builds
+                runs = {way: timed(comfyui, image(way, steps, seed)) for way in WAYS}
+                slow, plain = runs["plain"]
+                assert runs["OneDiff"][1].graph_calls == steps + 1
+                for way, (seconds, picture) in runs.items():
+                    error = (picture.latents - plain.latents).norm() / plain.latents.norm()
+                    print(
+                        f"{steps} steps, {way}: {seconds:.1f} s, {slow / seconds:.2f}x, error {error:.1e}", flush=True
+                    )
+        finally:
+            comfyui.stop()
+
+
+def timed(comfyui, flow):
+    start = time.perf_counter()
+    picture = comfyui.run(flow)
+    return time.perf_counter() - start, picture
+
+
+if __name__ == "__main__":
+    main()
