@@ -12,7 +12,7 @@ demo: $(VENV)/.has-demo
 	$(RUN) onediff_sd_webui demo
 
 bench: $(VENV)/.has-peers
-	$(RUN) onediff_sd_webui bench $(ARGS)
+	$(RUN) onediff_sd_webui bench $(or $(ARGS),--headline)
 
 # With the Python that already has a CUDA build of torch, so it makes no venv.
 gpu-check:

@@ -117,7 +117,7 @@ def test_a_mode_is_an_option_and_a_flag(caplog):
 def test_both_reach_the_webuis_api_panel_and_infotext(monkeypatch, tmp_path):
     webui, small = FakeWebUI(monkeypatch, tmp_path), {"width": 64, "height": 64}
     infotext = webui.generate("OneDiff", [{"backend": "toy", "rough": True}], **small).infotext
-    assert infotext == {"OneDiff": "toy", "OneDiff rough": True}
+    assert infotext == {"OneDiff": "toy", "OneDiff engine": "toy", "OneDiff rough": True}
     controls, pasted = zip(*webui.scripts["OneDiff"].infotext_fields, strict=True)
     assert controls[-1].label == "Rough (approximate)"
     assert webui.generate("OneDiff", [each(infotext) for each in pasted], is_api=False, **small).infotext == infotext

@@ -1,6 +1,8 @@
 """The benchmark's own logic, on tiny models. No time is asserted."""
 
 import json
+import re
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -8,8 +10,9 @@ import torch
 from safetensors.torch import save_file
 
 import gpu_check
-from onediff_sd_webui.cli.benchmark import builds, floor, report
+from onediff_sd_webui.cli.benchmark import builds, command, floor, report
 from onediff_sd_webui.cli.main import main
+from onediff_sd_webui.engines.diagnosis import EngineFailure, Finding
 from onediff_sd_webui.hosts.diffusers.full_size import Part
 
 TINY = ["bench", "--narrow", "--size", "128", "--rounds", "2"]
@@ -129,3 +132,15 @@ def test_the_gpu_check_cannot_pass_without_a_gpu(tmp_path, monkeypatch):
     assert gpu_check.main(["--report", str(report), "--device", "cpu", "--minutes", "0"]) == 1
     written = json.loads(report.read_text())
     assert not written["ok"] and written["stages"][1] == {"work": "sd15", "ok": None, "failure": "the time ran out"}
+
+
+def test_make_bench_runs_only_the_headline_race(monkeypatch):
+    def race(plan, contenders):
+        races.append((plan.work, plan.restarts, contenders))
+        raise EngineFailure(Finding("it is not run here", ""))
+
+    races = []
+    monkeypatch.setattr(command, "race", race)
+    recipe = (Path(__file__).parents[2] / "Makefile").read_text()
+    main(["bench", re.search(r"bench \$\(or \$\(ARGS\),(.*)\)", recipe)[1]])
+    assert races == [("sd15", False, ["native", "replay", "openvino"])]

@@ -2,6 +2,8 @@
 
 import json
 import math
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy
@@ -77,6 +79,25 @@ def test_a_bad_file_gets_one_line_that_names_the_cause(model, lora, cause, files
     assert generate("--model", model, *(["--lora", lora] if lora else [])) == 1
     (line,) = [line for line in capsys.readouterr().err.splitlines() if line.strip() and "Loading" not in line]
     assert cause in line and not (files / "image.png").exists()
+
+
+def test_a_result_that_is_not_a_number_keeps_the_old_file(files, tmp_path, capsys):
+    save_file({key: value * math.nan for key, value in small.lora(2).items()}, tmp_path / "nan.safetensors")
+    (output := tmp_path / "cat.png").write_bytes(b"an earlier picture")
+    assert generate("--model", files / "pipeline", "--lora", tmp_path / "nan.safetensors", "--output", output) == 1
+    assert "not a number (NaN)" in capsys.readouterr().err and output.read_bytes() == b"an earlier picture"
+
+
+def test_without_transformers_it_gives_the_install_command(files):
+    program = """if True:
+        import sys
+        sys.modules["transformers"] = sys.modules["peft"] = None
+        from onediff_sd_webui.cli.main import main
+        print([main(["generate", "--prompt", "a", "--model", model]) for model in ("pipeline", "model.safetensors")])
+    """
+    done = subprocess.run([sys.executable, "-c", program], cwd=files, capture_output=True, text=True)
+    assert done.stdout == "[1, 1]\n" and "Traceback" not in done.stderr
+    assert done.stderr.count('needs the package transformers. Run pip install ".[generate]"') == 2
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,9 @@ def run(action: str, folder: Path) -> int:
     if folder.exists() and not folder.is_dir():
         print("That is a file, not a folder.", file=sys.stderr)
         return 1
+    if action == "verify" and not folder.exists():
+        print("That folder is missing, so nothing was checked.", file=sys.stderr)
+        return 1
     store = Store(folder)
     status = {"list": _list, "verify": _verify, "clear": _clear}[action](store)
     if foreign := store.foreign_files():

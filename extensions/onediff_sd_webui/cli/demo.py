@@ -45,7 +45,8 @@ def run(output: Path, pictures: int = PICTURES, steps: int = STEPS) -> int:
     eager = _draw("eager", unet, pictures, steps)
     with tempfile.TemporaryDirectory() as cache:
         compile(unet, options={"cache_dir": cache})
-        first = _draw("compiled, first run", unet, pictures, steps)
+        once = _start(unet, pictures)
+        first = _draw("compiled", unet, pictures, steps)
         _merge_seeded_lora(unet)
         swapped = _draw("compiled, LoRA swapped in", unet, pictures, steps)
         unet.load_state_dict(original)
@@ -53,12 +54,17 @@ def run(output: Path, pictures: int = PICTURES, steps: int = STEPS) -> int:
         _merge_seeded_lora(restore(unet))
         eager_lora = _draw("eager with the LoRA", unet, pictures, steps)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            restarted = pool.submit(_draw_after_restart, trained, cache, pictures, steps).result()
+            after_restart, restarted = pool.submit(_draw_after_restart, trained, cache, pictures, steps).result()
 
     pairs = [(eager, eager), (first, eager), (again, eager), (restarted, eager)]
     pairs += [(eager_lora, eager_lora), (swapped, eager_lora)]
-    header = ("", "seconds", "speed", "largest difference", "graph calls", "compiles", "cache hits")
-    print(f"\n{format_table([header, *(_row(*pair) for pair in pairs)])}\n")
+    header = ("", "seconds", "speed", "largest difference", "graph calls", "compiles")
+    print("\nSpeed. Eager is plain PyTorch, without OneDiff.")
+    print(format_table([header, *(_row(*pair) for pair in pairs)]))
+    starts = {"with an empty cache": once, "after a restart": after_restart}
+    rows = [(label, f"{each.seconds:.1f}", str(each.compiles), str(each.cache_hits)) for label, each in starts.items()]
+    print("\nOne-time cost: the first step, which is not in the times above.")
+    print(f"{format_table([('', 'seconds', 'compiles', 'cache hits'), *rows])}\n")
     picture = output / "side-by-side.png"
     contact_sheet([(each.label, list(map(Image.fromarray, each.pixels))) for each, _ in pairs]).save(picture)
     print(f"The pictures are in {picture}")
@@ -67,6 +73,15 @@ def run(output: Path, pictures: int = PICTURES, steps: int = STEPS) -> int:
 
 def _draw(label: str, unet: nn.Module, pictures: int, steps: int) -> _Run:
     print(f"Drawing: {label}", flush=True)
+    return _timed(label, unet, pictures, steps)
+
+
+def _start(unet: nn.Module, pictures: int) -> _Run:
+    print("Preparing", flush=True)
+    return _timed("", unet, pictures, 1)
+
+
+def _timed(label: str, unet: nn.Module, pictures: int, steps: int) -> _Run:
     before, start = stats(), time.perf_counter()
     images = sample_models.sample(unet, pictures, steps)
     seconds, after = time.perf_counter() - start, stats()
@@ -75,9 +90,10 @@ def _draw(label: str, unet: nn.Module, pictures: int, steps: int) -> _Run:
     return _Run(label, pixels, seconds, *counted)
 
 
-def _draw_after_restart(trained: bool, cache: str, pictures: int, steps: int) -> _Run:
+def _draw_after_restart(trained: bool, cache: str, pictures: int, steps: int) -> tuple[_Run, _Run]:
     unet = sample_models.trained_unet(local_files_only=True) if trained else sample_models.seeded_unet()
-    return _draw("compiled, second process", compile(unet, options={"cache_dir": cache}), pictures, steps)
+    compile(unet, options={"cache_dir": cache})
+    return _start(unet, pictures), _draw("compiled, second process", unet, pictures, steps)
 
 
 def _merge_seeded_lora(unet: nn.Module, rank: int = 4, strength: float = 0.05) -> None:
@@ -95,4 +111,4 @@ def _merge_seeded_lora(unet: nn.Module, rank: int = 4, strength: float = 0.05) -
 def _row(each: _Run, reference: _Run) -> list[str]:
     difference = numpy.abs(each.pixels.astype(int) - reference.pixels).max()
     figures = [f"{each.seconds:.1f}", f"{reference.seconds / each.seconds:.2f}x", f"{difference}/255"]
-    return [each.label, *figures, *map(str, (each.graph_calls, each.compiles, each.cache_hits))]
+    return [each.label, *figures, *map(str, (each.graph_calls, each.compiles))]

@@ -3,12 +3,10 @@
 import json
 from pathlib import Path
 
-from ..doctor.checks import examine
-from ..engines.registry import REPLAY
+from ..doctor.checks import examine, verdict, works
 
 
 def run(folder: Path, device: str | None, as_json: bool) -> int:
-    """Succeeds if images can be compiled at all, since the other engines are optional."""
     checks = []
     for check in examine(folder, device):
         checks.append(check)
@@ -16,7 +14,6 @@ def run(folder: Path, device: str | None, as_json: bool) -> int:
             print(f"{check.name:<10} {'ok' if check.ok else 'NO'}  {check.detail}", flush=True)
             if check.cure:
                 print(f"{'':<14} Cure: {check.cure}", flush=True)
-    works = any(check.ok for check in checks if check.name == REPLAY)
-    if as_json:
-        print(json.dumps({"ok": works, "checks": [check._asdict() for check in checks]}, indent=2))
-    return 0 if works else 1
+    report = {"ok": works(checks), "verdict": verdict(checks), "checks": [check._asdict() for check in checks]}
+    print(json.dumps(report, indent=2) if as_json else f"\n{report['verdict']}")
+    return 0 if report["ok"] else 1

@@ -6,14 +6,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..engines import toolchain
-from ..engines.diagnosis import ASK_THE_DOCTOR, EngineFailure, Finding, finding_for
-from ..engines.registry import ENGINES
+from ..engines.diagnosis import ASK_THE_DOCTOR, EngineFailure, Finding, WorkerLost, finding_for
+from ..engines.registry import ENGINES, REPLAY
 
 PATIENCE = 600  # seconds for one probe
 _PACKAGES = ("torch", "gradio", "xformers", "filelock", "psutil")
@@ -40,12 +40,36 @@ def examine(cache: Path, device: str | None, *, shows_folder: bool = True) -> It
             yield Check(engine, False, "it was not tried", "Mend the device first")
 
 
+def names() -> list[str]:
+    """Of the checks that `examine` gives."""
+    return ["system", "packages", "compilers", "cache", "device", *ENGINES]
+
+
+def works(checks: Sequence[Check]) -> bool:
+    """Whether images can be compiled at all, since the other engines are optional."""
+    return any(check.ok for check in checks if check.name == REPLAY)
+
+
+def verdict(checks: Sequence[Check]) -> str:
+    failed = [check for check in checks if not check.ok]
+    if not works(checks):
+        first = next(check for check in failed if check.name in ("device", REPLAY))
+        return f"OneDiff does not work here: {first.detail}."
+    faults = [check.name for check in failed if check.name not in ENGINES]
+    engines = [check.name for check in failed if check.name in ENGINES]
+    line = f"OneDiff works here, but see: {', '.join(faults)}." if faults else "OneDiff works here."
+    return f"{line} Optional engines that do not: {', '.join(engines)}." if engines else line
+
+
 def _check(name: str, look: Callable[[], str]) -> Check:
     try:
         return Check(name, True, look())
     except Exception as error:
         cause, cure = finding_for(error)
-        return Check(name, False, cause, "No cure is known; please report it" if cure == ASK_THE_DOCTOR else cure)
+        if cure == ASK_THE_DOCTOR:
+            again = "Check again while nothing else is running. If it fails again, please report it"
+            cure = again if isinstance(error, WorkerLost) else "No cure is known; please report it"
+        return Check(name, False, cause, cure)
 
 
 def _packages() -> str:

@@ -91,6 +91,10 @@ class Engine:
 
     def why_not(self, task: Task) -> Finding | None:
         """Why it cannot build this here. A slow engine still runs what was built elsewhere."""
+        return self.obstacle_on(task.device)
+
+    def obstacle_on(self, device: torch.device) -> Finding | None:
+        """Why it can build nothing for this device, as far as is known without a trial."""
         return None
 
     def standing(self, task: Task) -> Standing:

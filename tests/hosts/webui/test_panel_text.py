@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from onediff_sd_webui.doctor.checks import Check
+from onediff_sd_webui.engines.diagnosis import Finding
 from onediff_sd_webui.hosts.webui import infotext, picks
 from onediff_sd_webui.hosts.webui.picks import Pick
 from onediff_sd_webui.hosts.webui.ui import views
@@ -43,7 +44,21 @@ def test_a_lora_that_the_prompt_names_keeps_its_strength():
     assert "'A'" in comments[0]
 
 
-def test_pasting_restores_the_script_and_the_engine():
+@pytest.mark.parametrize(
+    ("chosen", "engine"), [("as in Settings", "as in Settings"), ("native", "native"), ("gone", "as in Settings")]
+)
+@pytest.mark.parametrize("script", [{}, {"Script": "X/Y/Z plot"}])
+def test_pasting_pins_an_engine_only_if_it_was_chosen_by_name(chosen, engine, script):
+    params = pasted(f"a fox {A.tag}", A.tag, **{"OneDiff engine": chosen}, **script)
+    assert (infotext.pasted_engine(params), infotext.pasted_on(params)) == (engine, True)
+    assert (params.get("Script"), params["Prompt"], infotext.pasted_pick(params, 0)) == (
+        script.get("Script"),
+        "a fox",
+        A,
+    )
+
+
+def test_an_infotext_without_that_key_restores_the_script_and_the_engine():
     params = pasted("a fox", "")
     assert (params["Script"], infotext.pasted_enabled(params), infotext.pasted_engine(params)) == (
         "OneDiff",
@@ -61,9 +76,7 @@ def test_a_pick_that_the_panel_cannot_apply_stays_in_the_prompt(circumstance):
     assert (params["Prompt"], infotext.pasted_pick(params, 0)) == (f"a fox {A.tag}", None)
 
 
-@pytest.mark.parametrize(
-    ("chosen", "cause"), [([Pick("a:b", 1)], "rename"), ([Pick("A", None)], "no strength"), ([A, A], "twice")]
-)
+@pytest.mark.parametrize(("chosen", "cause"), [([Pick("a:b", 1)], "rename"), ([Pick("A", None)], "no strength")])
 def test_bad_picks_name_the_cause(chosen, cause):
     with pytest.raises(ValueError, match=cause):
         picks.check(chosen)
@@ -76,8 +89,14 @@ def test_names_are_shown_as_text():
         views.cache_view([row]),
         views.status_view({"compiling": MARKUP, "compiled": [row], "job_notices": [MARKUP], "building": [row]}),
         views.doctor_view([Check(MARKUP, ok, MARKUP, MARKUP) for ok in (True, False)]),
-        views.lora_view({"active": [{"name": MARKUP, "strength": 1}], "last_swap_seconds": None, "recompiles": 0}),
-        views.folder_view(MARKUP, MARKUP),
+        views.lora_view(
+            {"active": [{"name": MARKUP, "strength": 1}], "last_swap_seconds": None, "recompiles": 0},
+            [MARKUP + "!"],
+            [MARKUP],
+        ),
+        views.folder_view((MARKUP, MARKUP), []),
+        views.status_line(MARKUP),
+        views.engines_view(MARKUP, {"toy": Finding(MARKUP, MARKUP)}),
         views.message(MARKUP),
     ):
         assert "<img" not in page

@@ -19,6 +19,7 @@ from .plan import (
     PARTS_OF_WORK,
     Plan,
     depth_that_fits,
+    headline_contenders,
     usual_contenders,
     usual_plan,
 )
@@ -26,6 +27,7 @@ from .plan import (
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    add("--headline", action="store_true", help="only the SD1.5 step against the fastest peer, in about ten minutes")
     add("--work", nargs="+", choices=list(PARTS_OF_WORK), help="what to time; by default all")
     add("--contenders", nargs="+", choices=CONTENDERS, help="who races")
     add("--against", choices=BASELINES, help="the baseline, and the engine under the approximate modes")
@@ -47,6 +49,10 @@ def run(arguments: argparse.Namespace, device: str) -> int:
 
     from . import report
 
+    if arguments.headline:
+        arguments.work = arguments.work or ["sd15"]
+        arguments.contenders = arguments.contenders or headline_contenders(device)
+        arguments.restarts = False
     plans = _plans(arguments, device)
     if arguments.chart and (arguments.chart.is_dir() or not arguments.chart.parent.is_dir()):
         raise argparse.ArgumentTypeError(f"the chart cannot be written to {arguments.chart}")

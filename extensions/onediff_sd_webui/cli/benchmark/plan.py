@@ -75,3 +75,8 @@ def depth_that_fits(memory_bytes: int, dtype: str) -> int:
 def usual_contenders(device: str) -> list[str]:
     left_out = ON_REQUEST if device == "cpu" else (TUNED, *EXPORTERS)
     return [name for name in CONTENDERS if name not in (*left_out, *MODES)]
+
+
+def headline_contenders(device: str) -> list[str]:
+    """What most users get, and the peer that is fastest there."""
+    return ["native", REPLAY, OPENVINO if device == "cpu" else COMPILE]

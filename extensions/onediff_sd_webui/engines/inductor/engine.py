@@ -29,8 +29,8 @@ class Inductor(Engine):
         super().__init__(name)
         self._idle: list[Worker] = []  # starting one takes longer than building a block
 
-    def why_not(self, task: Task) -> Finding | None:
-        return toolchain.why_no_kernels(task.device)
+    def obstacle_on(self, device: torch.device) -> Finding | None:
+        return toolchain.why_no_kernels(device)
 
     def key(self, task: Task) -> str:
         return make_key(super().key(task), toolchain.identity(), machine.identity(task.device))

@@ -40,6 +40,13 @@ class Native(Engine):
     def why_not(self, task: Task) -> Finding | None:
         return self.load_kernels(task.graphs, task.device)
 
+    def obstacle_on(self, device: torch.device) -> Finding | None:
+        if unsuited := _kernels_for(device).why_unsuited(device):
+            return Finding(*unsuited)
+        key = self._kernels_key(device)
+        needs_a_compiler = device.type == "cpu" and key not in self._bodies
+        return self._failures.get(key) or (toolchain.why_no_kernels(device) if needs_a_compiler else None)
+
     def own_passes(self, task: Task) -> Sequence[Pass]:
         return [use_cuda_kernels if task.device.type == "cuda" else use_cpp_kernels]
 

@@ -5,6 +5,8 @@ import functools
 import threading
 from collections.abc import Collection
 
+import torch
+
 from ... import passes
 from ...passes.attention_ways import ANY_SHAPE
 from ...reporting import count, notify
@@ -35,7 +37,10 @@ class OneFlow(Engine):
             return Finding("it would keep a copy of the weights that the host offloads", "Choose replay or inductor")
         if ANY_SHAPE in task.attention:
             return Finding("it cannot call the host's attention function", "Choose replay or native")
-        return why_unavailable(task.device)
+        return self.obstacle_on(task.device)
+
+    def obstacle_on(self, device: torch.device) -> Finding | None:
+        return why_unavailable(device)
 
     def alive(self, task: Task) -> Remote | None:
         remote = self._remotes.get(self.key(task))

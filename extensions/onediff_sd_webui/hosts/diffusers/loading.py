@@ -1,6 +1,7 @@
 """Loads the pipeline and the LoRAs that a user names on the command line. Only safetensors are read."""
 
 import contextlib
+import importlib.util
 import inspect
 import re
 from collections.abc import Iterator, Sequence
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import diffusers
+import numpy
 import safetensors
 import safetensors.torch
 import torch
@@ -57,6 +59,7 @@ def add_loras(pipe: Any, loras: Sequence[tuple[Path, float]]) -> None:
     for name, (file, _) in zip(names, loras, strict=True):
         if not hasattr(pipe, "load_lora_weights"):
             raise CannotLoad(f"a {type(pipe).__name__} takes no LoRA")
+        _need("peft")
         with explaining(f"the LoRA {file} does not fit this model"):
             pipe.load_lora_weights(safetensors.torch.load_file(str(file)), adapter_name=name)
         if not any(name in loaded for loaded in pipe.get_list_adapters().values()):
@@ -107,11 +110,26 @@ def batch_size(pipe: Any) -> int:
 def draw(pipe: Any, seeds: Sequence[int], steps: int, **arguments: Any) -> list[Image.Image]:
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]
     counted = {"batch_size": len(seeds)} if takes(pipe, "batch_size") else {}
-    return list(pipe(**arguments, **counted, num_inference_steps=steps, generator=generators).images)
+    if not takes(pipe, "output_type"):
+        return list(pipe(**arguments, **counted, num_inference_steps=steps, generator=generators).images)
+    pixels = pipe(**arguments, **counted, num_inference_steps=steps, generator=generators, output_type="np").images
+    if not numpy.isfinite(pixels).all():  # as a picture it would be black
+        cause = "its weights or a LoRA's are damaged, a LoRA is too strong, or its VAE overflows in half precision"
+        raise CannotLoad(f"the result is not a number (NaN). Usually {cause}")
+    return list(diffusers.utils.numpy_to_pil(pixels))
+
+
+def _need(package: str) -> None:
+    """Without it, diffusers has stand-ins that fail late, and each in another way."""
+    if importlib.util.find_spec(package) is None:
+        raise ModuleNotFoundError(name=package)
 
 
 def _from_folder(name: str, dtype: torch.dtype) -> Any:
     with explaining(f"{name} cannot be loaded"):
+        parts = diffusers.DiffusionPipeline.load_config(name).values()
+        if any(isinstance(part, list) and part[:1] == ["transformers"] for part in parts):
+            _need("transformers")
         return diffusers.DiffusionPipeline.from_pretrained(name, **_loaded_as(dtype), use_safetensors=True)
 
 
@@ -122,6 +140,7 @@ def _from_file(file: Path, config: str | None, dtype: torch.dtype) -> Any:
             "a LoRA, which belongs after --lora" if any("lora" in name.lower() for name in names) else "another model"
         )
         raise CannotLoad(f"{file} is not an SD1, SD2 or SDXL checkpoint, but {kind}")
+    _need("transformers")
     is_xl = any(name.startswith(_SECOND_TEXT_ENCODER) for name in names)
     load = (diffusers.StableDiffusionXLPipeline if is_xl else diffusers.StableDiffusionPipeline).from_single_file
     folder = typed_path(config)
@@ -153,5 +172,7 @@ def _tensor_names(file: Path) -> list[str]:
 def explaining(failure: str) -> Iterator[None]:
     try:
         yield
+    except ModuleNotFoundError:
+        raise  # for the command line, which knows the cure
     except Exception as error:  # the libraries raise every kind for what does not suit them
         raise CannotLoad(f"{failure}: {' '.join(str(error).split())[:300] or type(error).__name__}") from None

@@ -1,5 +1,7 @@
 """The models that the demo runs."""
 
+import warnings
+
 import diffusers
 import torch
 from torch import Tensor, nn
@@ -11,9 +13,11 @@ diffusers.utils.logging.set_verbosity_error()
 
 def trained_unet(local_files_only: bool = False) -> nn.Module:
     """Raises OSError when the model is neither downloaded nor within reach."""
-    unet: nn.Module = diffusers.UNet2DModel.from_pretrained(
-        TRAINED_MODEL, use_safetensors=True, local_files_only=local_files_only
-    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="huggingface_hub")  # of arguments that diffusers gives it
+        unet: nn.Module = diffusers.UNet2DModel.from_pretrained(
+            TRAINED_MODEL, use_safetensors=True, local_files_only=local_files_only
+        )
     return unet.eval()
 
 

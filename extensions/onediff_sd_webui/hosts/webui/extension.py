@@ -5,9 +5,9 @@ from modules import script_callbacks
 from . import infotext, settings
 from .api import routes
 from .api.prebuild import Prebuilder
+from .choices import LORA_ROWS
 from .forks.registry import running_fork
 from .session import Session
-from .ui.panel import LORA_ROWS
 from .ui.script_classes import script_classes
 
 

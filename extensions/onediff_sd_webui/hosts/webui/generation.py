@@ -59,6 +59,9 @@ class Generation:
     def begin(self) -> None:
         # For params.txt, which the host writes before any step.
         self._p.extra_generation_params[infotext.KEY] = REPLAY if self.engine == AUTO else self.engine
+        self._p.extra_generation_params[infotext.ENGINE_KEY] = (
+            self.engine if self.request.backend else infotext.AS_IN_SETTINGS
+        )
         self._explain_request()
         self.resume()
 

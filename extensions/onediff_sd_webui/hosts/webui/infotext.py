@@ -10,6 +10,8 @@ from . import picks
 from .picks import Pick
 
 KEY = "OneDiff"
+ENGINE_KEY = "OneDiff engine"  # what was asked for, where KEY says what ran
+AS_IN_SETTINGS = "as in Settings"
 SCRIPT_TITLE = "OneDiff"
 _PICKS = "OneDiff picks"  # only in pasted parameters: those that `prepare_paste` took out of the prompt
 
@@ -22,15 +24,19 @@ def describe(engines: Collection[str], eager_calls: int) -> str:
     return f"{names} (partly eager)" if eager_calls else names
 
 
+def job_keys() -> list[str]:
+    return [KEY, ENGINE_KEY, *(mode.infotext_key for mode in MODES.values())]
+
+
 def describe_modes(used: Mapping[str, Level]) -> dict[str, Any]:
     return {mode.infotext_key: used[name] for name, mode in MODES.items() if name in used}
 
 
 def prepare_paste(params: dict[str, Any], available_loras: Collection[str], rows: int) -> None:
-    """Chooses the script, and moves picked LoRAs from the prompt back to the panel. Any others stay in the prompt."""
+    """Moves picked LoRAs from the prompt back to the panel. An infotext without ENGINE_KEY chooses the script too."""
     if KEY not in params and picks.KEY not in params:
         return
-    if params.setdefault("Script", SCRIPT_TITLE) != SCRIPT_TITLE:
+    if ENGINE_KEY not in params and params.setdefault("Script", SCRIPT_TITLE) != SCRIPT_TITLE:
         return
     prompt = str(params.get("Prompt", ""))
     listed = dict.fromkeys(picks.parse(str(params.get(picks.KEY, ""))))
@@ -41,13 +47,19 @@ def prepare_paste(params: dict[str, Any], available_loras: Collection[str], rows
             params[key] = picks.without_tags(params[key], moved)
 
 
-def pasted_enabled(params: dict[str, Any]) -> bool | None:
+def pasted_on(params: dict[str, Any]) -> bool | None:
     """None leaves the control as it is."""
+    return True if ENGINE_KEY in params else None
+
+
+def pasted_enabled(params: dict[str, Any]) -> bool | None:
     return KEY in params if KEY in params or picks.KEY in params else None
 
 
 def pasted_engine(params: dict[str, Any]) -> str | None:
-    """The engine that made the image, since only that one gives the very same pixels."""
+    """The one that was chosen. An infotext that does not tell gives the one that ran."""
+    if ENGINE_KEY in params:
+        return str(params[ENGINE_KEY]) if params[ENGINE_KEY] in ENGINES.choices else AS_IN_SETTINGS
     engine = str(params.get(KEY, "")).partition(" ")[0]
     return engine if engine in ENGINES.choices else None
 

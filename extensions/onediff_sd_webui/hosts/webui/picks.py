@@ -25,32 +25,43 @@ class Pick(NamedTuple):
 
 
 def check(picks: Sequence[Pick]) -> None:
-    for position, (name, strength) in enumerate(picks):
+    for name, strength in picks:
         if any(sign in name for sign in _SPECIAL_IN_A_PROMPT):
             raise ValueError(f"the LoRA {name!r} cannot be named in a prompt; rename its file without : > # or =")
         if not isinstance(strength, (int, float)) or not math.isfinite(strength):
             raise ValueError(f"the LoRA {name!r} has no strength; give it a number")
-        if any(earlier.name == name for earlier in picks[:position]):
-            raise ValueError(f"the LoRA {name!r} is picked twice")
+
+
+def repeats(names: Sequence[str]) -> list[str]:
+    """A sentence for each name that is there more than once."""
+    repeated = (name for name in dict.fromkeys(names) if names.count(name) > 1)
+    return [f"{name} is picked more than once. Only its first row counts." for name in repeated]
 
 
 @contextlib.contextmanager
 def applied(p: Any, picks: Sequence[Pick]) -> Iterator[None]:
     """A tag that the prompt has already wins. img2img's Batch tab reuses `p`, so it is put back."""
-    for pick in picks:
-        if pick.is_named_in(p.prompt):
-            p.comment(f"OneDiff: the prompt names the LoRA {pick.name!r} too, and its strength is used")
-    picks = [pick for pick in picks if not pick.is_named_in(p.prompt)]
+    names = [pick.name for pick in picks]
+    for sentence in repeats(names):
+        p.comment(f"OneDiff: {sentence}")
+    picks = [pick for row, pick in enumerate(picks) if names.index(pick.name) == row]
+    texts = p.prompt if isinstance(p.prompt, list) else [p.prompt]  # Prompt matrix gives one for each image
+    for pick in [pick for pick in picks if all(map(pick.is_named_in, texts))]:
+        p.comment(f"OneDiff: the prompt names the LoRA {pick.name!r} too, and its strength is used")
+        picks.remove(pick)
     prompts = {name: getattr(p, name) for name in ("prompt", "hr_prompt") if picks and hasattr(p, name)}
     for name, prompt in prompts.items():
-        if prompt or name == "prompt":  # a blank hires prompt means the first one
+        if isinstance(prompt, list):
+            setattr(p, name, [with_tags(text, picks) for text in prompt])
+        elif prompt or name == "prompt":  # a blank hires prompt means the first one
             setattr(p, name, with_tags(prompt, picks))
     if picks:
         p.extra_generation_params[KEY] = " ".join(pick.tag for pick in picks)
     try:
         yield
     finally:
-        p.extra_generation_params.pop(KEY, None)
+        if picks:
+            p.extra_generation_params.pop(KEY, None)
         for name, prompt in prompts.items():
             setattr(p, name, prompt)
 

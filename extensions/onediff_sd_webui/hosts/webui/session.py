@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,19 +10,21 @@ from fastapi import HTTPException
 from modules import extra_networks, processing, sd_models, shared
 
 from ...engines.registry import AUTO, ENGINES, REPLAY
-from ...modes.registry import MODES
 from ...reporting import notify
+from ...runtime.job import Report
 from ..patching import wrapped
-from . import infotext, settings
+from . import choices, infotext, picks, settings
 from .forks.adapter import Adapter
 from .generation import Generation
+from .measuring import Measurer
+from .outcome import NO_JOB_YET, Outcome
 from .parts import Parts
-from .request import BadRequest, Request, parse_request
+from .request import BadRequest, Request
 from .swaps import Swaps
 
-ALWAYS_ON_TITLE = "OneDiff Always On"
 REQUEST_ATTRIBUTE = "onediff_request"  # on `p`, so that it follows the copies that scripts make
 AXES_ATTRIBUTE = "onediff_axes"  # likewise: the fields of a request that X/Y/Z plot sets
+_OFF = Request(enabled=False)
 
 
 @contextlib.contextmanager
@@ -38,6 +41,9 @@ class Session:
         self.parts = Parts(host)
         self.swaps = Swaps(host)
         self.notices: list[str] = []  # of the latest compiled job
+        self.measurer = Measurer(host, self._free_all_memory, self.summary)
+        self._outcome: Outcome | None = None  # of the latest job
+        self._compiled_outcome: Outcome | None = None  # of the latest with OneDiff on
         self._generations: list[Generation | None] = []  # the innermost last; None for one that runs untouched
         self._generations_seen = 0
         self._patches = contextlib.ExitStack()
@@ -50,6 +56,9 @@ class Session:
     def is_busy(self) -> bool:
         return bool(self._generations)
 
+    def summary(self) -> str:
+        return self._outcome.line(self.is_busy) if self._outcome else NO_JOB_YET
+
     def process_images(self, p: Any, request: Request) -> Any:
         seen_before = self._generations_seen
         setattr(p, REQUEST_ATTRIBUTE, request)
@@ -59,6 +68,7 @@ class Session:
             delattr(p, REQUEST_ATTRIBUTE)
         if request.enabled and self._generations_seen == seen_before:
             self.notices = ["the job ran untouched because another extension replaced process_images_inner"]
+            self._outcome = Outcome(request, Report(), self.notices)
             notify(self.notices[0])
         return processed
 
@@ -88,25 +98,40 @@ class Session:
 
     def _around_generation(self, process: Callable[..., Any], p: Any, *args: Any, **kwargs: Any) -> Any:
         self._generations_seen += 1
+        generate = functools.partial(self._generate, functools.partial(process, p, *args, **kwargs), p)
+        if self._generations:  # ADetailer filters our scripts out of the jobs that it nests
+            outer = self._generation()
+            return generate(dataclasses.replace(outer.request, always_recompile=False) if outer else _OFF)
         with bad_requests_as_422():
-            request = self._request_for(p)
-        for key in (infotext.KEY, *(mode.infotext_key for mode in MODES.values())):
+            from_api = choices.from_alwayson_scripts(p)  # even if it is overruled, a mistake in it is reported
+        request, chosen = getattr(p, REQUEST_ATTRIBUTE, None) or from_api, list[picks.Pick]()
+        page = choices.from_the_page(p)
+        measures = page is not None and self.measurer.takes(page.measure_token)
+        if request is None and page and (page.is_ticked or measures or settings.always_on()):
+            request, chosen = choices.read_controls(page.controls)
+        request = (request or Request(enabled=settings.always_on())).changed(getattr(p, AXES_ATTRIBUTE, {}))
+        with picks.applied(p, chosen) if chosen else contextlib.nullcontext():
+            return self._measure(p, request) if measures else generate(request)
+
+    def _measure(self, p: Any, request: Request) -> Any:
+        try:
+            return self.measurer.run(p, request, self.process_images)
+        finally:
+            self._outcome = self._compiled_outcome or self._outcome
+
+    def _generate(self, process: Callable[[], Any], p: Any, request: Request) -> Any:
+        for key in infotext.job_keys():
             p.extra_generation_params.pop(key, None)  # the cells of a grid share this dict
         generation = Generation(p, request, self.host, self.parts, self._generation()) if request.enabled else None
         if not self._generations and (generation is None or generation.engine != AUTO):
             ENGINES.release(but=generation.engine if generation else "")  # a worker may hold a copy of the weights
         if generation is None:
             self.parts.free_memory()
+        if not self._generations:
+            self._outcome = Outcome(request, generation and generation.report, generation.notices if generation else [])
+            self._compiled_outcome = self._outcome if generation else self._compiled_outcome
         with self._innermost(generation), self._compiling(generation) if generation else contextlib.nullcontext():
-            return process(p, *args, **kwargs)
-
-    def _request_for(self, p: Any) -> Request:
-        if self._generations:  # ADetailer filters our scripts out of the jobs that it nests
-            outer = self._generation()
-            return dataclasses.replace(outer.request, always_recompile=False) if outer else Request(enabled=False)
-        from_api = _always_on_request(p)  # even if it is overruled, a mistake in it is reported
-        request = getattr(p, REQUEST_ATTRIBUTE, None) or from_api or Request(enabled=settings.always_on())
-        return request.changed(getattr(p, AXES_ATTRIBUTE, {}))
+            return process()
 
     @contextlib.contextmanager
     def _innermost(self, generation: Generation | None) -> Iterator[None]:
@@ -143,17 +168,16 @@ class Session:
 
     def _around_activation(self, activate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.parts.restore_filters()  # or Forge's backups and merged copies would keep their layout
-        return self.swaps.around_activation(activate, *args, **kwargs)
+        result = self.swaps.around_activation(activate, *args, **kwargs)
+        if generation := self._generation():
+            misfits = self.host.misfits(name for name, _ in self.host.active_loras())
+            generation.add_notices([f"the LoRA {name!r} was made for another model family" for name in misfits])
+        return result
 
     def _around_unloading(self, unload: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.parts.free_memory()
-        ENGINES.release()
+        self._free_all_memory()
         return unload(*args, **kwargs)
 
-
-def _always_on_request(p: Any) -> Request | None:
-    for script in getattr(p.scripts, "alwayson_scripts", ()):
-        if script.name == ALWAYS_ON_TITLE.lower():
-            given = [each for each in (p.script_args or ())[script.args_from : script.args_to] if each is not None]
-            return parse_request(given, f'the args of "{ALWAYS_ON_TITLE}"') if given else None
-    return None
+    def _free_all_memory(self) -> None:
+        self.parts.free_memory()
+        ENGINES.release()

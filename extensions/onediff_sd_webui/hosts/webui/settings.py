@@ -1,5 +1,6 @@
 """The extension's page in Settings."""
 
+import html
 import math
 import tempfile
 from pathlib import Path
@@ -21,15 +22,26 @@ WAIT = "onediff_wait"
 def register() -> None:
     section = ("onediff", "OneDiff")
     always = shared.OptionInfo(False, "Always on", section=section)
-    shared.opts.add_option(ALWAYS_ON, always.info("compile every job, so that the Script dropdown is free for others"))
-    folder = shared.OptionInfo("", "Folder for compiled graphs", component_args=shared.hide_dirs, section=section)
+    shared.opts.add_option(ALWAYS_ON, always.info("speed up every job, those of the API too"))
+    folder = shared.OptionInfo(
+        "", "Cache folder", component_args=shared.hide_dirs, onchange=_refuse_a_bad_folder, section=section
+    )
     shared.opts.add_option(CACHE_FOLDER, folder.info("blank = cache/onediff in the WebUI's folder"))
     shared.opts.restricted_opts.add(CACHE_FOLDER)
     limit = shared.OptionInfo(DEFAULT_LIMIT_MB, "Size of that folder, in MB", gradio.Number, section=section)
     shared.opts.add_option(CACHE_LIMIT, limit.info("beyond it, the least recently used are deleted; 0 = no limit"))
     shared.opts.add_option(ENGINE, shared.OptionInfo(AUTO, "Engine", gradio.Radio, _engines, section=section))
     waits = shared.OptionInfo(False, "Wait for the engine to be built", section=section)
-    shared.opts.add_option(WAIT, waits.info("otherwise replay makes the images meanwhile"))
+    shared.opts.add_option(WAIT, waits.info("otherwise a slower engine makes the images meanwhile"))
+
+
+def _refuse_a_bad_folder() -> None:
+    """The host puts the old value back when this raises, but says so only in its console."""
+    try:
+        _try_out(folder())
+    except (OSError, ValueError) as error:
+        gradio.Warning(html.escape(f"OneDiff's cache folder was not changed: {error}", quote=False))
+        raise
 
 
 def _engines() -> dict[str, list[str]]:

@@ -1,7 +1,9 @@
 """A double of the A1111 interfaces that the adapter uses. Where it and the real WebUI disagree, mend this."""
 
 import collections
+import contextlib
 import importlib.util
+import inspect
 import json
 import re
 import runpy
@@ -16,6 +18,7 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 from ldm.modules.attention import CrossAttention
 from ldm.modules.diffusionmodules.model import Decoder
+from PIL import Image
 
 from helpers import ldm_unet, seed_parameters
 
@@ -23,9 +26,14 @@ HERE = Path(__file__).parent
 ADAPTER = "onediff_sd_webui.hosts.webui"
 
 
+def written(engine):
+    """The infotext of a job that chose no engine by name."""
+    return {"OneDiff": engine, "OneDiff engine": "as in Settings"}
+
+
 class OptionInfo:
-    def __init__(self, default, *_args, **_kwargs):
-        self.default = default
+    def __init__(self, default, *_args, onchange=None, **_kwargs):
+        self.default, self.onchange = default, onchange
 
     def info(self, _text):
         return self
@@ -33,7 +41,7 @@ class OptionInfo:
 
 class Options:
     def __init__(self):
-        vars(self).update(data={"upcast_attn": False}, restricted_opts=set())
+        vars(self).update(data={"upcast_attn": False}, restricted_opts=set(), data_labels={})
 
     def __getattr__(self, name):
         try:
@@ -46,6 +54,14 @@ class Options:
 
     def add_option(self, key, option):
         self.data.setdefault(key, option.default)
+        self.data_labels[key] = option
+
+    def set(self, key, value):
+        before, self.data[key] = self.data[key], value
+        try:
+            self.data_labels[key].onchange()
+        except Exception:
+            self.data[key] = before
 
     def save(self, file):
         file.write_text(json.dumps(self.data))
@@ -84,10 +100,18 @@ class Script:
         return self.title().lower()
 
 
+@contextlib.contextmanager
+def input_accordion(value, label, elem_id):
+    tick = gradio.Checkbox(value, label=label)
+    with gradio.Accordion(label, elem_id=elem_id):
+        yield tick
+
+
 class Processing(SimpleNamespace):
     def __init__(self, **fields):
         usual = {"prompt": "", "width": 256, "height": 256, "batch_size": 1, "scripts": None, "script_args": None}
-        usual.update(before_step=lambda step: None, afterwards=lambda: None)
+        usual.update(before_step=lambda step: None, afterwards=lambda: None, override_settings={})
+        usual.update(steps=3, sampler_name="Euler", denoising_strength=None)
         super().__init__(**{**usual, **fields}, extra_generation_params={}, comments={})
 
     def comment(self, text):
@@ -121,14 +145,17 @@ class FakeWebUI:
         shared = Shared(opts=self.opts, cmd_opts=self.cmd_opts, OptionInfo=OptionInfo, hide_dirs={})
         vars(shared).update(loaded_hypernetworks=[], config_filename=folder / "config.json", total_tqdm=[])
         shared.state = SimpleNamespace(interrupted=False, skipped=False, begin=lambda job: None, end=lambda: None)
+        devices = SimpleNamespace(dtype_unet=None, dtype_inference=None, unet_needs_upcast=False, force_fp16=False)
+        devices.device = "cpu"
         self.modules = SimpleNamespace(
             call_queue=SimpleNamespace(queue_lock=threading.Lock()),
-            devices=SimpleNamespace(dtype_unet=None, dtype_inference=None, unet_needs_upcast=False, force_fp16=False),
+            devices=devices,
             extra_networks=SimpleNamespace(activate=self.networks.load_networks),
             paths=SimpleNamespace(data_path=str(folder), script_path=str(folder)),
             processing=SimpleNamespace(
                 process_images=lambda p: self.modules.processing.process_images_inner(p),
                 process_images_inner=self.process_images_inner,
+                fix_seed=lambda p: None,
                 StableDiffusionProcessingTxt2Img=Processing,
             ),
             script_callbacks=self.callbacks,
@@ -137,7 +164,7 @@ class FakeWebUI:
             sd_models=SimpleNamespace(model_data=self.model_data, unload_model_weights=lambda: None),
             sd_unet=self.sd_unet,
             shared=shared,
-            ui_components=SimpleNamespace(ToolButton=lambda text, elem_id, tooltip: gradio.Button(text)),
+            ui_components=SimpleNamespace(InputAccordion=input_accordion),
         )
         patch.setitem(sys.modules, "modules", self.modules)
         patch.setitem(sys.modules, "modules.hypernetworks", SimpleNamespace(hypernetwork=ModuleType("hypernetwork")))
@@ -151,6 +178,7 @@ class FakeWebUI:
 
         classes = runpy.run_path(str(HERE.parents[3] / "scripts/onediff.py"))
         self.scripts = {name: classes[name]() for name in ("AlwaysOn", "OneDiff", "Positional")}
+        self.session = inspect.getclosurevars(classes["Positional"].run).nonlocals["session"]
         self.default_args = [0]
         with gradio.Blocks():
             for script in self.scripts.values():
@@ -184,7 +212,9 @@ class FakeWebUI:
     @torch.no_grad()
     def process_images_inner(self, p):
         assert not self.modules.shared.is_loading, "two loads would run at once"
-        self.modules.extra_networks.activate(re.findall("<lora:(.):(.*?)>", p.prompt))
+        self.modules.extra_networks.activate(
+            re.findall("<lora:(.):(.*?)>", p.prompt[0] if isinstance(p.prompt, list) else p.prompt)
+        )
         generator = torch.Generator().manual_seed(0)
         latents = torch.randn(2, 4, p.height // 8, p.width // 8, generator=generator)
         text = torch.randn(2, 77, 48, generator=generator)
@@ -195,13 +225,26 @@ class FakeWebUI:
             self.callbacks.fire("cfg_after_cfg", SimpleNamespace())
         image = self.model_data.sd_model.first_stage_model.decode(latents[:1])
         p.afterwards()
-        return SimpleNamespace(image=image, infotext=dict(p.extra_generation_params), comments=list(p.comments))
+        written = dict(p.extra_generation_params)
+        result = SimpleNamespace(image=image, infotext=written, comments=list(p.comments), infotexts=[written])
+        result.images = [Image.fromarray((image[0].sigmoid() * 255).byte().permute(1, 2, 0).numpy())]
+        result.extra_generation_params, result.all_prompts, result.all_negative_prompts = written, [p.prompt], [""]
+        result.all_seeds, result.all_subseeds = [0], [0]
+        return result
+
+    def press_generate(self, ticked=True, token="", controls=(), **fields):
+        """On the page, with no script chosen. `controls` are the first ones of the panel."""
+        values = [0, None, ticked, token, *controls, *self.default_args[4 + len(controls) :]]
+        return self.modules.processing.process_images(self._processing(values, is_api=False, **fields))
+
+    def _processing(self, values, **fields):
+        scripts = [*self.scripts.values(), SimpleNamespace(args_to=len(self.default_args))]
+        runner = SimpleNamespace(scripts=scripts, alwayson_scripts=scripts[:1], selectable_scripts=scripts[1:3])
+        return Processing(scripts=runner, script_args=values, **fields)
 
     def generate(self, script=None, script_args=(), always_on=None, is_api=True, **fields):
         """As the API does, this splices `script_args` into the list for all scripts, whatever its length."""
-        scripts = [*self.scripts.values(), SimpleNamespace(args_to=len(self.default_args))]
-        runner = SimpleNamespace(scripts=scripts, alwayson_scripts=scripts[:1])
-        p = Processing(is_api=is_api, scripts=runner, script_args=[0, always_on, *self.default_args[2:]], **fields)
+        p = self._processing([0, always_on, *self.default_args[2:]], is_api=is_api, **fields)
         if script is None:
             return self.modules.processing.process_images(p)
         share = slice(self.scripts[script].args_from, self.scripts[script].args_to)

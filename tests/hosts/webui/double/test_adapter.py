@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from fake_webui import Processing
+from fake_webui import Processing, written
 
 from helpers import counting, error
 
@@ -16,7 +16,7 @@ def compare(webui, **job):
         compiled = webui.generate("OneDiff", **job)
     assert error(compiled.image, webui.generate(**job).image) < 1e-4
     assert (moved.graph_calls, moved.eager_calls) == (4, 0), compiled.comments
-    assert compiled.infotext == {"OneDiff": "replay"}
+    assert compiled.infotext == written("replay")
     return compiled.image, moved
 
 
@@ -80,7 +80,7 @@ def test_a_model_that_the_host_drops_in_a_job_is_freed_at_once(webui):
             gc.collect()
             assert old() is None
 
-    assert webui.generate("OneDiff", before_step=switch).infotext == {"OneDiff": "replay"}
+    assert webui.generate("OneDiff", before_step=switch).infotext == written("replay")
 
 
 def test_only_a_graph_that_a_swap_replaces_counts_as_a_recompile(webui):
@@ -107,12 +107,12 @@ def test_an_interrupt_leaves_no_patch(webui):
 def test_the_infotext_and_the_comments_report_a_fallback(webui):
     webui.unet.middle_block[0].in_layers.register_forward_hook(lambda *_: None)
     result = webui.generate("OneDiff")
-    assert result.infotext == {"OneDiff": "replay (partly eager)"}
+    assert result.infotext == written("replay (partly eager)")
     (comment,) = result.comments
     assert "hook" in comment
     assert "middle_block.0.in_layers" in comment
     webui.sd_unet.current_unet = object()
-    assert webui.generate("OneDiff").infotext == {"OneDiff": "eager"}
+    assert webui.generate("OneDiff").infotext == written("eager")
 
 
 def test_a_model_of_another_kind_runs_untouched_with_a_notice(webui):
@@ -123,7 +123,7 @@ def test_a_model_of_another_kind_runs_untouched_with_a_notice(webui):
     webui.model_data.sd_model.model.diffusion_model = MMDiT()
     with counting() as moved:
         result = webui.generate("OneDiff")
-    assert (result.infotext, moved.recordings) == ({"OneDiff": "eager"}, 0)
+    assert (result.infotext, moved.recordings) == (written("eager"), 0)
     assert "runs untouched" in result.comments[0]
     assert "MMDiT" in result.comments[0]
 
@@ -151,7 +151,7 @@ def test_a_preview_on_another_thread_is_decoded_by_the_host(webui):
 def test_nothing_is_held_for_a_model_that_the_host_offloads(lowvram, webui):
     api = webui.api()
     webui.model_data.sd_model.lowvram, webui.cmd_opts.lowvram = True, lowvram
-    assert webui.generate("OneDiff").infotext == {"OneDiff": "replay"}
+    assert webui.generate("OneDiff").infotext == written("replay")
     status = api.get("status").json()
     assert status["held_bytes"] == 0
     assert {row["whole"] for row in status["compiled"] if row["part"] == "UNet"} == {not lowvram}

@@ -6,6 +6,7 @@ import time
 
 import pytest
 import torch
+from fake_webui import written
 from fastapi import HTTPException
 
 import onediff_sd_webui as od
@@ -87,7 +88,7 @@ def test_the_infotext_does_not_name_the_step_cache_where_no_step_was_cached(webu
         webui.unet.out[0].bias.add_(0)
 
     picture = webui.generate("OneDiff", [{"step_cache": "light"}], before_step=change_a_weight, **SMALL)
-    assert picture.infotext == {"OneDiff": "replay"}
+    assert picture.infotext == written("replay")
 
 
 def test_picked_loras_give_what_their_tags_give(webui):

@@ -7,14 +7,20 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from playwright.sync_api import expect
 from real_webui import is_forge
+from safetensors.torch import save_file
 
 from helpers import graph_entries
 
 pytestmark = pytest.mark.host
 MARKUP = "<img src=x onerror=window.injected=1>"
 ODD_LORA = "a&amp;b <i"
+STICKING_OUT = """panel => [...panel.querySelectorAll("button, label, p, figure")]
+    .filter((each) => !each.closest(".onediff-table"))
+    .filter((each) => each.getBoundingClientRect().right > panel.getBoundingClientRect().right + 1)
+    .map((each) => each.outerHTML)"""
 expect.set_options(timeout=30_000)
 
 
@@ -47,12 +53,27 @@ class Tab:
         dropdown.locator("input").click()
         dropdown.locator("li").and_(self.page.get_by_label(choice, exact=True)).click()
 
-    def tick(self):
-        self.choose(self.script, "OneDiff")
-        expect(self["panel"]).to_be_visible()
+    def tick(self, *sections):
+        self["on-visible-checkbox"].check()
+        if not self["panel"].is_visible():  # once the tick has been clicked, it no longer opens the accordion
+            self["on"].locator(".label-wrap .icon").first.click()
+        self.open(*sections)
 
-    def open_cache(self):
-        self["cache"].get_by_text("Graph cache").click()
+    def open(self, *sections):
+        expect(self["panel"]).to_be_visible()
+        for section in sections:
+            self[section].locator(".label-wrap").click()
+
+    def preset(self, title):
+        return self["presets"].locator("label", has=self.page.get_by_text(title, exact=True)).locator("input")
+
+    def paste(self, infotext):
+        self.prompt.fill(infotext)
+        self.page.locator(f"#tab_{self.name} #paste").click()
+        expect(self.prompt).not_to_have_value(infotext)
+
+    def use_twenty_steps(self):
+        self.page.locator(f"#{self.name}_steps input[type=number]").fill("20")  # with few, no step would be cached
 
     def save_folder(self, typed):
         self["folder"].locator("input").fill(typed)
@@ -70,10 +91,7 @@ class Tab:
     def screenshot(self, name):
         if folder := os.environ.get("ONEDIFF_TEST_SCREENSHOTS"):
             self.page.mouse.move(0, 0)
-            self["panel"].locator("xpath=ancestor::*[contains(@id, '_script_container')]").screenshot(
-                path=Path(folder, f"{name}-page.png")
-            )
-            self["panel"].screenshot(path=Path(folder, f"{name}.png"))
+            self["on"].screenshot(path=Path(folder, f"{name}.png"))
 
 
 @pytest.fixture
@@ -86,15 +104,21 @@ def open_tab(browser, webui):
         tab.page.close()
 
 
-def test_tick_generate_swap_a_lora_and_paste(open_tab, webui):
+def test_the_dropdown_generate_swap_a_lora_and_paste(open_tab, webui):
     tab = open_tab()
     tab.script.locator("input").click()
     expect(tab.script.locator("li[aria-label=OneDiff]")).to_be_visible()
     expect(tab.script.get_by_text("onediff_diffusion_model")).to_be_hidden()
     tab.prompt.click()
-    tab.tick()
-    expect(tab["status"]).to_contain_text("Nothing is compiled yet")
+    tab.choose(tab.script, "OneDiff")
+    expect(tab["on-visible-checkbox"]).to_be_checked()
+    expect(tab["status"]).to_contain_text("No image yet")
     assert "OneDiff: replay" in tab.generate("a lighthouse")
+    expect(tab["status"]).to_have_text("Sped up.")
+    tab.open("loras", "cache")
+    expect(tab["folder_status"]).to_contain_text("It holds")
+    assert not re.search("replay|eager|graph|whole", tab["on"].inner_text(), re.IGNORECASE)
+    tab.open("advanced")
     compiled = webui.status()
 
     tab.choose(tab["lora_0"], webui.lora)
@@ -105,24 +129,31 @@ def test_tick_generate_swap_a_lora_and_paste(open_tab, webui):
     expect(tab.prompt).to_have_value("a red fox")
     expect(tab["lora_status"]).to_contain_text(f"Active: {webui.lora} (0.8)")
     expect(tab["lora_status"]).to_contain_text(" s Recompiles: 0")
-    expect(tab["status"].locator("tr", has_text="SD1 UNet")).to_contain_text(re.compile(r"whole\s*not measured"))
+    expect(tab["details"].locator("tr", has_text="SD1 UNet")).to_contain_text(re.compile(r"whole\s*not measured"))
     assert webui.status()["compiles"] == compiled["compiles"]
     latents = webui.client.get("/probe").json()["latents"]
 
     fresh = open_tab(theme="dark")
-    fresh.prompt.fill(infotext)
-    fresh.page.locator("#tab_txt2img #paste").click()
-    expect(fresh.script.locator("input")).to_have_value("OneDiff")
+    fresh.paste(infotext)
+    expect(fresh["on-visible-checkbox"]).to_be_checked()
+    expect(fresh.script.locator("input")).to_have_value("None")
+    fresh.open("loras", "cache", "advanced")
     expect(fresh["lora_0"].locator("input")).to_have_value(webui.lora)
     expect(fresh["strength_0"].locator("input[type=number]")).to_have_value("0.8")
-    expect(fresh["engine"].get_by_label("replay")).to_be_checked()
+    expect(fresh["engine"].get_by_label("as in Settings")).to_be_checked()
     expect(fresh.prompt).to_have_value("a red fox")
     fresh.generate("a red fox")
     assert webui.client.get("/probe").json()["latents"] == latents
     for theme, each in (("light", tab), ("dark", fresh)):
-        each.open_cache()
         expect(each["entries"]).to_contain_text("SD1 VAE decoder")
-        each.screenshot(theme)
+        for width in (1500, 420):
+            each.page.set_viewport_size({"width": width, "height": 1600})
+            assert each["panel"].evaluate(STICKING_OUT) == []
+            each.screenshot(f"{theme}-{width}")
+        each.page.set_viewport_size({"width": 1500, "height": 1600})
+
+    tab.choose(tab.script, "None")
+    expect(tab["on-visible-checkbox"]).not_to_be_checked()
 
     fresh["enabled"].locator("input").uncheck()
     calls = webui.status()["graph_calls"]
@@ -132,12 +163,11 @@ def test_tick_generate_swap_a_lora_and_paste(open_tab, webui):
 
 def test_changing_the_folder_deleting_and_clearing(open_tab, webui):
     tab, folder = open_tab("img2img"), webui.data / "my gräphs &amp; <i"
-    tab.tick()
-    tab.open_cache()
+    tab.tick("cache", "advanced")
     tab.save_folder(str(webui.data / "config.json"))
     expect(tab["outcome"]).to_contain_text("is a file")
     tab.save_folder(f'"{folder}"')
-    expect(tab["entries"]).to_contain_text(f"In use: {folder}")
+    expect(tab["folder_status"]).to_contain_text(f"In use: {folder}")
     assert json.loads((webui.data / "config.json").read_text("utf-8"))["onediff_compiler_caches_path"] == f'"{folder}"'
     expect(tab.page.locator("#setting_onediff_compiler_caches_path :is(input, textarea)")).to_have_value(f'"{folder}"')
 
@@ -146,7 +176,7 @@ def test_changing_the_folder_deleting_and_clearing(open_tab, webui):
     expect(row).to_contain_text(MARKUP)
     assert len(graph_entries(folder)) == 3
     row.get_by_role("button", name="Delete").click()
-    expect(tab["outcome"]).to_contain_text("Deleted 1 graph.")
+    expect(tab["deleted"]).to_contain_text(re.compile(r"Deleted SD1 UNet, \d+x\d+, replay\."))
     expect(row).to_have_count(0)
     tab["clear"].click()
     expect(tab["entries"]).to_contain_text("The cache is empty.")
@@ -157,29 +187,107 @@ def test_a_new_lora_with_an_odd_name(open_tab, webui):
     loras = webui.models / "Lora"
     shutil.copy(loras / f"{webui.lora}.safetensors", loras / f"{ODD_LORA}.safetensors")
     tab = open_tab()
-    tab.tick()
+    tab.tick("loras")
     with tab.page.expect_response(lambda response: "predict" in response.url and "a&amp;b" in response.text()):
         tab["rescan"].click()
     tab.choose(tab["lora_0"], ODD_LORA)
     tab.generate("a tower")
     expect(tab["lora_status"]).to_contain_text(f"Active: {ODD_LORA} (1)")
+    tab.choose(tab["lora_1"], ODD_LORA)
+    expect(tab["lora_status"]).to_contain_text(f"{ODD_LORA} is picked more than once")
+    assert tab.generate("a gate").count("OneDiff LoRAs") == 1
+
+
+def test_a_lora_of_another_family_does_not_fit(open_tab, webui):
+    layer = "lora_unet_input_blocks_4_1_transformer_blocks_0_attn2_to_k"
+    weights = {f"{layer}.lora_down.weight": torch.ones(4, 2048), f"{layer}.lora_up.weight": torch.ones(640, 4)}
+    save_file(weights, webui.models / "Lora/for-sdxl.safetensors")
+    tab = open_tab()
+    tab.tick("loras")
+    with tab.page.expect_response(lambda response: "predict" in response.url and "for-sdxl" in response.text()):
+        tab["rescan"].click()
+    tab.choose(tab["lora_0"], "for-sdxl")
+    tab.generate("a well")
+    expect(tab["lora_status"]).to_contain_text("for-sdxl does not fit")
+    expect(tab["lora_status"]).to_contain_text("Active: none")
+
+
+def test_settings_refuses_a_file_as_the_folder(open_tab, webui):
+    page, key = open_tab().page, "onediff_compiler_caches_path"
+    before = webui.client.get("/sdapi/v1/options").json()[key]
+    page.locator("#tabs > .tab-nav button", has_text="Settings").click()
+    page.locator("#settings .tab-nav button", has_text="OneDiff").click()
+    page.locator(f"#setting_{key} :is(input, textarea)").fill(str(webui.data / "config.json"))
+    page.locator("#settings_submit").click()
+    expect(page.locator(".toast-body", has_text="config.json is a file")).to_be_visible()
+    assert webui.client.get("/sdapi/v1/options").json()[key] == before
+
+
+@pytest.mark.parametrize("way", ["tick", "always on"])
+def test_the_choices_count_beside_an_xyz_plot(way, open_tab, webui):
+    with webui.setting(onediff_always_on=way == "always on"):
+        tab = open_tab()
+        if way == "tick":
+            tab.tick()
+        else:
+            expect(tab["on-visible-checkbox"]).to_be_checked()
+            tab["on"].locator(".label-wrap .icon").first.click()
+        tab.open("loras")
+        tab.choose(tab["lora_0"], webui.lora)
+        tab.choose(tab.script, "X/Y/Z plot")
+        tab.page.locator("#script_txt2img_xyz_plot_x_values textarea").fill("1, 2")
+        tab["measure"].click()
+        expect(tab["refusal"]).to_contain_text("set the Script dropdown to None")
+        before = webui.status()["graph_calls"]
+        infotext = tab.generate("two foxes")
+        assert (
+            "Script: X/Y/Z plot" in infotext and "OneDiff: replay" in infotext and f"<lora:{webui.lora}:1>" in infotext
+        )
+        assert webui.status()["graph_calls"] - before >= 2 * (1 + webui.usual_job["steps"])
+
+
+def test_measuring_and_interrupting_it(open_tab, webui):
+    tab = open_tab()
+    tab.page.context.grant_permissions(["clipboard-read"])
+    tab.tick()
+    tab.prompt.fill("a private prompt")
+    saved, before = list(webui.data.glob("output*/**/*.png")), webui.status()["graph_calls"]
+    tab["measure"].click()
+    expect(tab["measurement"].locator("figure img")).to_have_count(2, timeout=600_000)
+    expect(tab["measurement"]).to_contain_text(re.compile(r"With OneDiff[\d.]+ s, [\d.]+ GB.*Without OneDiff[\d.]+ s"))
+    expect(tab["measurement"]).to_contain_text(re.compile("identical|by [12] at most"))
+    expect(tab["status"]).to_have_text("Sped up.")
+    assert webui.status()["graph_calls"] - before >= 2 * (1 + webui.usual_job["steps"])
+    assert list(webui.data.glob("output*/**/*.png")) == saved
+    tab.screenshot("measured")
+    tab["measurement"].get_by_role("button", name="Copy a report").click()
+    report = tab.page.evaluate("navigator.clipboard.readText()")
+    assert "Without OneDiff: " in report and "private" not in report and "/" not in report
+
+    tab.use_twenty_steps()
+    tab["measure"].click()
+    expect(tab["measurement"]).to_contain_text("(2 of 4)", timeout=120_000)
+    expect(tab.page.locator(".progressDiv").first).to_be_visible()
+    tab.page.locator("#txt2img_interrupt").click()
+    expect(tab["measurement"]).to_contain_text("was interrupted", timeout=120_000)
 
 
 def test_the_status_names_what_runs_eagerly(open_tab, webui):
     tab = open_tab()
-    tab.tick()
+    tab.tick("advanced")
     webui.compiled(probe="wrapped unet")
-    expect(tab["status"]).to_contain_text("UNet is not compiled as a whole because its forward was replaced")
-    expect(tab["status"]).to_contain_text("probe.py")
+    expect(tab["status"]).to_contain_text("Sped up")
+    expect(tab["details"]).to_contain_text("UNet is not compiled as a whole because its forward was replaced")
+    expect(tab["details"]).to_contain_text("probe.py")
+    expect(tab["engine"].locator("label").first).to_have_attribute("data-onediff-note", "(replay)")
     tab.screenshot("notice")
 
 
 def test_hide_ui_dir_config_hides_the_folder(open_tab, launch):
     with launch("--api", "--hide-ui-dir-config", host="any") as webui:
         tab = open_tab(server=webui)
-        tab.tick()
-        tab.open_cache()
-        expect(tab["entries"]).to_have_text("The cache is empty.")
+        tab.tick("cache")
+        expect(tab["folder_status"]).to_have_text("The cache is empty.")
         expect(tab["folder"]).to_be_hidden()
         assert webui.client.get("/onediff/v1/cache").json()["folder"] is None
 
@@ -187,45 +295,48 @@ def test_hide_ui_dir_config_hides_the_folder(open_tab, launch):
 @pytest.mark.inductor
 def test_a_build_shows_its_progress(open_tab, webui):
     tab = open_tab()
-    tab.tick()
+    tab.tick("advanced")
     tab["engine"].get_by_label("inductor").check()
     assert "OneDiff: replay" in tab.generate("a mill")
-    expect(tab["status"]).to_contain_text(re.compile("Building SD1 .* with inductor"))
-    expect(tab["status"].locator("progress[value]")).to_be_visible(timeout=300_000)
+    expect(tab["details"]).to_contain_text(re.compile("Building SD1 .* with inductor"))
+    expect(tab["details"].locator("progress[value]")).to_be_visible(timeout=300_000)
     tab.screenshot("building")
-    expect(tab["status"]).not_to_contain_text("Building", timeout=900_000)
+    expect(tab["details"]).not_to_contain_text("Building", timeout=900_000)
     assert "OneDiff: inductor" in tab.generate("a bridge")
 
 
 def test_the_doctors_button(open_tab):
     tab = open_tab(theme="dark")
-    tab.tick()
-    tab["doctor"].get_by_text("Doctor").click()
+    tab.tick("advanced")
     tab["examine"].click()
-    expect(tab["report"]).to_contain_text("Checking.")
-    expect(tab["report"].locator("tr", has_text="replay")).to_contain_text("gave eager's result", timeout=600_000)
+    expect(tab["report"].locator("progress")).to_be_visible()
+    expect(tab["report"].locator("p").first).to_contain_text("OneDiff works here", timeout=900_000)
+    expect(tab["report"].locator("tr", has_text="replay")).to_contain_text("gave eager's result")
+    expect(tab["examine"]).to_have_text("Check again")
     tab.screenshot("doctor")
 
 
-def test_the_approximate_modes_are_marked_off_at_first_and_pasted(open_tab):
+def test_the_three_choices_set_the_modes_and_follow_a_paste(open_tab):
     tab = open_tab()
     tab.tick()
-    for control in ("step_cache", "int8"):
-        expect(tab[control]).to_contain_text("(approximate)")
-    expect(tab["step_cache"].get_by_label("off")).to_be_checked()
-    expect(tab["int8"].locator("input")).not_to_be_checked()
-    tab["step_cache"].get_by_label("light").check()
-    tab.page.locator("#txt2img_steps input[type=number]").fill("20")  # with fewer, no step would be cached
-    tab.choose(tab.page.locator("#txt2img_sampling"), "DPM++ 2M")  # Forge starts on an ancestral sampler
+    expect(tab.preset("Same picture")).to_be_checked()
+    tab.preset("Fastest").click()
+    expect(tab["fast_math"].locator("input")).to_be_checked()
+    tab.preset("Faster").click()
+    tab.use_twenty_steps()
     infotext = tab.generate("a quick fox")
-    assert "OneDiff step cache: light" in infotext
+    assert "OneDiff step cache: balanced" in infotext and "fast math" not in infotext
+    expect(tab["status"]).to_contain_text("Slightly changed by step cache (balanced)")
 
     fresh = open_tab()
-    for text, level, int8 in (
-        (infotext.replace("light", "strong, OneDiff int8: True"), "strong", True),
-        ("a\nSteps: 2, Seed: 1, OneDiff: replay", "off", False),
-    ):
-        fresh.prompt.fill(text)
-        fresh.page.locator("#tab_txt2img #paste").click()
-        expect(fresh["step_cache"].get_by_label(level)).to_be_checked()
-        expect(fresh["int8"].locator("input")).to_be_checked(checked=int8)
+    fresh.paste(infotext.replace("as in Settings", "native"))
+    expect(fresh.preset("Faster")).to_be_checked()
+    expect(fresh["engine"].get_by_label("native")).to_be_checked()
+    fresh.paste(infotext.replace("balanced", "strong, OneDiff int8: True"))
+    expect(fresh["presets"].get_by_text("Your own choice")).to_be_visible()
+    expect(fresh["engine"].get_by_label("as in Settings")).to_be_checked()
+
+    fresh.paste("a\nSteps: 2, Seed: 1, OneDiff: replay")  # as release 441350e wrote it
+    expect(fresh.script.locator("input")).to_have_value("OneDiff")
+    expect(fresh["engine"].get_by_label("replay")).to_be_checked()
+    expect(fresh.preset("Same picture")).to_be_checked()

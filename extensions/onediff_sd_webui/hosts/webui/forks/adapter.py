@@ -4,7 +4,7 @@ import contextlib
 import enum
 import os
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from types import CodeType, MappingProxyType
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import nn
 
 from ....capture.host import Host, Sampling
 from ....graph.nodes import LATENTS, TIMESTEP, Ineligible
+from .. import lora_fit
 
 _FAMILIES = {"is_sdxl": "SDXL", "is_sd2": "SD2", "is_sd1": "SD1"}
 
@@ -84,6 +85,15 @@ class Adapter(Host):
         if rescan:
             networks.list_available_networks()
         return sorted(networks.available_networks, key=str.casefold)
+
+    def misfits(self, loras: Iterable[str]) -> list[str]:
+        """Those that were made for another model family than the one that is loaded."""
+        known = getattr(sys.modules.get("networks"), "available_networks", {})
+        files = {name: getattr(known.get(name), "filename", None) for name in loras}
+        try:
+            return [name for name, file in files.items() if file and lora_fit.is_misfit(file, self.unet())]
+        except Ineligible:
+            return []
 
     def family(self) -> str:
         return next((name for flag, name in _FAMILIES.items() if getattr(self.sd_model, flag, False)), "")

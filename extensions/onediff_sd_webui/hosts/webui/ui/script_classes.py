@@ -1,4 +1,4 @@
-"""The three ways in: the Script dropdown, `alwayson_scripts`, and the name that SiliconFlow's extension answers to."""
+"""The three ways in: the Script dropdown, the accordion, and the name that SiliconFlow's extension answers to."""
 
 from typing import Any
 
@@ -6,14 +6,16 @@ import gradio
 from modules import scripts
 
 from .. import infotext, picks
+from ..choices import ALWAYS_ON_TITLE, read_controls
 from ..request import parse_positional_request, parse_request, take_arguments
-from ..session import ALWAYS_ON_TITLE, Session, bad_requests_as_422
-from . import xyz
-from .panel import Panel, read_controls
+from ..session import Session, bad_requests_as_422
+from . import views, xyz
+from .panel import Panel
 
 
 def script_classes(session: Session) -> tuple[type, type, type]:
     """The WebUI makes the instances, and with no arguments."""
+    panels: dict[bool, Panel] = {}  # the accordion's script makes them, and its turn comes first
 
     class OneDiff(scripts.Script):
         infotext_fields: Any = None
@@ -25,7 +27,9 @@ def script_classes(session: Session) -> tuple[type, type, type]:
             return True
 
         def ui(self, is_img2img: bool) -> list[Any]:
-            panel = Panel(session, "img2img" if is_img2img else "txt2img")
+            """The controls stand in the accordion, but their values travel as this script's arguments."""
+            panel = panels.get(is_img2img) or Panel(session, is_img2img)
+            gradio.HTML(views.message("OneDiff is on. Its panel is above."), elem_classes=["onediff-view"])
             self.infotext_fields = panel.infotext_fields
             return panel.controls
 
@@ -39,9 +43,9 @@ def script_classes(session: Session) -> tuple[type, type, type]:
                 return session.process_images(p, request)
 
     class AlwaysOn(scripts.Script):
-        """Only a place for an API caller's argument, which the session reads."""
+        """The session reads its arguments: a place for an API caller's, the tick, and the token of a measurement."""
 
-        create_group = False
+        infotext_fields: Any = None
 
         def title(self) -> str:
             return ALWAYS_ON_TITLE
@@ -52,7 +56,9 @@ def script_classes(session: Session) -> tuple[type, type, type]:
             return scripts.AlwaysVisible
 
         def ui(self, is_img2img: bool) -> list[Any]:
-            return [gradio.State(None)]
+            panel = panels[is_img2img] = Panel(session, is_img2img)
+            self.infotext_fields = [(panel.tick, infotext.pasted_on)]
+            return [gradio.State(None), panel.tick, panel.measure_token]
 
     class Positional(scripts.Script):
         """For API clients. style.css keeps it out of the dropdown."""

@@ -1,11 +1,14 @@
 """The panel's tables and lines, as HTML. Every value passes through `_text`, so that a name stays a name."""
 
 import html
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ....cache.about import Subject
-from ....doctor.checks import Check
+from ....doctor import checks
+from ....engines.diagnosis import Finding
+from ..comparison import Comparison
 
 
 def _text(value: object) -> str:
@@ -16,6 +19,32 @@ def message(text: str, *, is_error: bool = False) -> str:
     return f'<p class="{"onediff-error" if is_error else "onediff-quiet"}">{_text(text)}</p>'
 
 
+def status_line(text: str) -> str:
+    return f'<p role="status">{_text(text)}</p>'
+
+
+def measurement_view(state: Comparison | str | None, share_done: float | None) -> str:
+    if not isinstance(state, Comparison):
+        return _progress(state or "", share_done) if share_done is not None else message(state) if state else ""
+    pictures = "".join(
+        f'<figure><img src="{trial.thumbnail_url}" alt="{title}">'
+        f"<figcaption><b>{title}</b><br>{_text(state.cost_of(trial))}</figcaption></figure>"
+        for title, trial in state.trials.items()
+    )
+    copy = f'<button type="button" data-onediff-copy="{_text(state.report)}">Copy a report</button>'
+    return (
+        f'<h4>{_text(state.headline)}</h4><div class="onediff-pictures">{pictures}</div><p>{_text(state.remarks)}</p>'
+        f'<p class="onediff-quiet">{copy} It holds no prompt, picture or path.</p>'
+    )
+
+
+def engines_view(in_settings: str, obstacles: Mapping[str, Finding | None]) -> str:
+    """onediff.js copies the notes to the engines' buttons, which are in this order."""
+    notes = [f"({in_settings})", "", *("(cannot run here)" if found else "" for found in obstacles.values())]
+    lines = "".join(message(f"{name} cannot run here: {found}.") for name, found in obstacles.items() if found)
+    return f'<div data-onediff-notes="{_text(json.dumps(notes))}">{lines}</div>'
+
+
 def status_view(status: dict[str, Any]) -> str:
     compiling = f'<p class="onediff-busy">Compiling {_text(status["compiling"])}…</p>' if status["compiling"] else ""
     compiling += _builds_view(status["building"])
@@ -24,7 +53,7 @@ def status_view(status: dict[str, Any]) -> str:
         for row in status["compiled"]
     ]
     table = _table(("Compiled", "Size", "Engine", "As", "Speed against eager"), rows)
-    nothing = "" if compiling else message("Nothing is compiled yet. The first step at each size takes longer.")
+    nothing = "" if compiling else message("Nothing is compiled yet.")
     notices = "".join(f"<li>{_text(notice)}</li>" for notice in status["job_notices"])
     int8 = message(f"The int8 weights take {status['int8_bytes'] / 1e6:.0f} MB.") if status.get("int8_bytes") else ""
     return compiling + (table or nothing) + int8 + (f'<ul class="onediff-notices">{notices}</ul>' if notices else "")
@@ -35,21 +64,35 @@ def _builds_view(builds: list[dict[str, Any]]) -> str:
     if not builds:
         return ""
     first, waiting = builds[0], f" ({len(builds) - 1} more to come)" if builds[1:] else ""
-    line = _text(f"Building {_part(first)} {_size(first)} with {first['engine']}{waiting}")
-    value = f' value="{first["progress"]:.2f}"' if first["progress"] else ""
-    return f'<p class="onediff-busy">{line} <progress{value}></progress></p>'
+    return _progress(
+        f"Building {_part(first)} {_size(first)} with {first['engine']}{waiting}", first["progress"] or None
+    )
 
 
-def doctor_view(checks: Iterable[Check]) -> str:
-    def outcome(check: Check) -> str:
+def _progress(text: str, share: float | None) -> str:
+    value = "" if share is None else f' value="{share:.2f}"'
+    return f'<p class="onediff-busy">{_text(text)} <progress{value}></progress></p>'
+
+
+def doctor_view(found: Sequence[checks.Check]) -> str:
+    """Of the checks that have been made so far."""
+
+    def outcome(check: checks.Check) -> str:
         return _text(check.detail) if check.ok else message(check.detail, is_error=True) + _text(check.cure)
 
-    rows = [(_text(check.name), outcome(check)) for check in checks]
-    return f'<div class="onediff-doctor">{_table(("Check", "Result"), rows)}</div>'
+    names, done = checks.names(), len(found)
+    if done < len(names):
+        first = _progress(f"Checking {names[done]} ({done + 1} of {len(names)})", done / len(names))
+    else:
+        first = f"<p><b>{_text(checks.verdict(found))}</b></p>"
+    rows = [(_text(check.name), outcome(check)) for check in found]
+    return f'{first}<div class="onediff-doctor">{_table(("Check", "Result"), rows)}</div>'
 
 
-def lora_view(loras: dict[str, Any]) -> str:
-    active = ", ".join(f"{each['name']} ({each['strength']:g})" for each in loras["active"])
+def lora_view(loras: dict[str, Any], misfits: Sequence[str], remarks: Sequence[str]) -> str:
+    active = ", ".join(
+        f"{each['name']} ({each['strength']:g})" for each in loras["active"] if each["name"] not in misfits
+    )
     seconds = loras["last_swap_seconds"]
     facts = {
         "Active": active or "none",
@@ -57,12 +100,22 @@ def lora_view(loras: dict[str, Any]) -> str:
         "Recompiles": loras["recompiles"],
     }
     spans = "".join(f"<span><b>{name}:</b> {_text(value)}</span> " for name, value in facts.items())
-    return f'<p class="onediff-facts">{spans}</p>'
+    warnings = [*(f"{name} does not fit: it was made for another model family." for name in misfits), *remarks]
+    return "".join(message(each, is_error=True) for each in warnings) + f'<p class="onediff-facts">{spans}</p>'
 
 
-def folder_view(typed: str, folder: object) -> str:
-    """onediff.js copies `typed` to the other boxes that show this setting."""
-    return f'<p class="onediff-quiet" data-onediff-folder="{_text(typed)}">In use: {_text(folder)}</p>'
+def folder_view(typed_and_used: tuple[str, object] | None, entries: list[dict[str, Any]]) -> str:
+    """onediff.js copies what was typed to the other boxes that show this setting. None hides the folder."""
+    megabytes = sum(entry["bytes"] for entry in entries) / 1e6
+    size = message(f"It holds {megabytes:.1f} MB." if entries else "The cache is empty.")
+    if typed_and_used is None:
+        return size
+    typed, used = map(_text, typed_and_used)
+    return f'<p class="onediff-quiet" data-onediff-folder="{typed}">In use: {used}</p>{size}'
+
+
+def row_in_words(entry: dict[str, Any]) -> str:
+    return ", ".join(filter(None, (_part(entry), _size(entry), entry["engine"])))
 
 
 def cache_view(entries: list[dict[str, Any]]) -> str:

@@ -1,0 +1,139 @@
+"""Makes one job's image with and without OneDiff, and compares time, memory and pixels."""
+
+import contextlib
+import copy
+import dataclasses
+import platform
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy
+import psutil
+import torch
+from modules import processing, shared
+
+from . import infotext
+from .comparison import Comparison, Trial
+from .forks.adapter import Adapter
+from .request import Request
+
+_WARM_UP_STEPS = 2
+_SECONDS_BETWEEN_LOOKS = 0.02
+_FOR_EACH_IMAGE = ("images", "infotexts", "all_prompts", "all_negative_prompts", "all_seeds", "all_subseeds")
+
+
+class _Stage(NamedTuple):
+    words: str
+    is_on: bool
+    is_short: bool = False
+
+
+# The short one is first, since another number of steps makes the host encode the prompt again.
+_STAGES = (
+    _Stage("Warming up", is_on=False, is_short=True),
+    _Stage("Preparing OneDiff", is_on=True),
+    _Stage("Timing with OneDiff", is_on=True),
+    _Stage("Timing without OneDiff", is_on=False),
+)
+
+
+class Measurer:
+    def __init__(self, host: Adapter, free_memory: Callable[[], None], summary: Callable[[], str]) -> None:
+        self.state: Comparison | str | None = None  # a text while it runs, or if it did not finish
+        self.share_done: float | None = None  # while it runs
+        self._host, self._free_memory, self._summary = host, free_memory, summary
+        self._tokens: set[str] = set()
+
+    def takes(self, token: str) -> bool:
+        """Once for each, since the page may send it with the next job too."""
+        is_new = bool(token) and token not in self._tokens
+        self._tokens.add(token)
+        return is_new
+
+    def run(self, p: Any, request: Request, process: Callable[[Any, Request], Any]) -> Any:
+        """Returns what the gallery shows. No image is saved."""
+        processing.fix_seed(p)
+        shared.state.job_count = len(_STAGES)
+        device, trials, results, summary = torch.device(self._host.device()), [], [], ""
+        try:
+            for number, stage in enumerate(_STAGES):
+                self.state = shared.state.textinfo = f"{stage.words} ({number + 1} of {len(_STAGES)})"
+                self.share_done = number / len(_STAGES)
+                if not stage.is_on:
+                    self._free_memory()  # before the clock starts
+                with _peak_bytes(device) as peak:
+                    start = time.perf_counter()
+                    results.append(process(_copy_of(p, stage), dataclasses.replace(request, enabled=stage.is_on)))
+                    seconds = time.perf_counter() - start
+                if self._host.is_interrupted():
+                    self.state = "The measurement was interrupted."
+                    return results[-1]
+                trials.append(Trial(results[-1].images[0], seconds, peak[0]))
+                summary = self._summary() if stage.is_on else summary
+        except Exception:
+            self.state = "The measurement failed. The error is under the gallery."
+            raise
+        finally:
+            self.share_done = None
+        (_, first, fast, plain), (*_, shown, other) = trials, results
+        facts = self._facts(p, shown.extra_generation_params, device)
+        memory = "VRAM" if device.type == "cuda" else "RAM"
+        self.state = Comparison(fast, plain, first.seconds, *_differences(fast, plain), memory, summary, facts)
+        for name in _FOR_EACH_IMAGE:
+            setattr(shown, name, [getattr(each, name)[0] for each in (shown, other)])
+        return shown
+
+    def _facts(self, p: Any, written: dict[str, Any], device: torch.device) -> dict[str, Any]:
+        """Nothing here is typed by the user, or names a file."""
+        return {
+            "WebUI": f"{self._host.name} on {platform.system()}, torch {torch.__version__}",
+            "Device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+            "Model": self._host.family() or "unknown",
+            "Job": f"{p.width}x{p.height}, batch {p.batch_size}, {p.steps} steps, {p.sampler_name}"
+            + (", Hires. fix" if getattr(p, "enable_hr", False) else ""),
+            **{key: written[key] for key in infotext.job_keys() if key in written},
+        }
+
+
+def _copy_of(p: Any, stage: _Stage) -> Any:
+    job = copy.copy(p)
+    for name in ("extra_generation_params", "comments", "override_settings"):
+        setattr(job, name, dict(getattr(p, name)))
+    job.n_iter, job.do_not_save_samples, job.do_not_save_grid = 1, True, True
+    if stage.is_short:
+        job.steps = job.hr_second_pass_steps = min(p.steps, _WARM_UP_STEPS)
+        job.denoising_strength = p.denoising_strength and 1.0  # or img2img would round the steps down to none
+    return job
+
+
+def _differences(*trials: Trial) -> tuple[float, int]:
+    """The mean and the largest, in levels of 255."""
+    first, second = (numpy.asarray(trial.image.convert("RGB"), int) for trial in trials)
+    difference = numpy.abs(first - second)
+    return float(difference.mean()), int(difference.max())
+
+
+@contextlib.contextmanager
+def _peak_bytes(device: torch.device) -> Iterator[list[int]]:
+    """Fills in its one item by the end."""
+    peak = [0]
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+        yield peak
+        peak[0] = torch.cuda.max_memory_reserved(device)
+        return
+    process, is_over = psutil.Process(), threading.Event()
+
+    def watch() -> None:
+        while not is_over.wait(_SECONDS_BETWEEN_LOOKS):
+            peak[0] = max(peak[0], process.memory_info().rss)
+
+    peak[0] = process.memory_info().rss
+    threading.Thread(target=watch, name="onediff-memory", daemon=True).start()
+    try:
+        yield peak
+    finally:
+        is_over.set()

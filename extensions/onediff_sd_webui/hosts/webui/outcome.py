@@ -1,0 +1,29 @@
+"""The panel's one line on the latest job."""
+
+from typing import NamedTuple
+
+from ...modes.registry import MODES, levels_in
+from ...runtime.job import Report
+from ..summary import in_words
+from .request import Request
+
+NO_JOB_YET = "No image yet. The first one at each size takes longer."
+
+
+class Outcome(NamedTuple):
+    request: Request
+    report: Report | None  # None if the job ran untouched
+    notices: list[str]
+
+    def line(self, is_running: bool) -> str:
+        if self.report is None:
+            return f"The {'present image is' if is_running else 'last image was'} made without OneDiff."
+        if region := self.report.compiling:
+            return f"Preparing the {region.partition('.')[0]} for this size…"
+        if is_running and not self.report.sped_up and not self.notices:
+            return "Starting…"
+        line = in_words(self.report)
+        unused = [MODES[name].noun for name in levels_in(self.request.modes) if name not in self.report.modes]
+        if unused and self.report.sped_up and not is_running:
+            line += f" Made without {' and '.join(unused)}."
+        return f"{line} Advanced says why." if self.notices and line != "Sped up." else line
