@@ -34,7 +34,8 @@ def is_sped_up_vae(vae: Any) -> bool:
 
 def _with(methods: type, thing: Any, wish: Wish) -> Any:
     if not isinstance(thing, methods):
-        thing.__class__ = _subclass(methods, type(thing))
+        kind: type = type(thing)
+        thing.__class__ = _subclass(methods, kind)
     thing.onediff_wish = wish
     return thing
 
@@ -87,6 +88,7 @@ class _Control:
         settings = SESSION.settings(self.onediff_wish, Subject(type(base.model_config).__name__, CONTROL_MODEL))
         report = undo.enter_context(SESSION.reporting(self.onediff_wish))
         undo.enter_context(model.job(settings, report))
-        undo.callback(lambda: model.latest and report.include(model.latest.report))  # the model's node may take it over
+        # The model's own node may have taken the job over by then.
+        undo.callback(lambda: report.include(model.latest.report) if model.latest else None)
         undo.callback(patcher.remove_callbacks_with_key, CallbacksMP.ON_CLEANUP, _KEY)
         patcher.add_callback_with_key(CallbacksMP.ON_CLEANUP, _KEY, lambda _: undo.close())

@@ -128,8 +128,9 @@ class Session:
         if generation is None:
             self.parts.free_memory()
         if not self._generations:
-            self._outcome = Outcome(request, generation and generation.report, generation.notices if generation else [])
-            self._compiled_outcome = self._outcome if generation else self._compiled_outcome
+            self._outcome = Outcome(request, None, [])
+            if generation:
+                self._outcome = self._compiled_outcome = Outcome(request, generation.report, generation.notices)
         with self._innermost(generation), self._compiling(generation) if generation else contextlib.nullcontext():
             return process()
 

@@ -26,8 +26,8 @@ def conditioning(seed, width):
 class PartlyLoaded(ModelPatcher):
     """As under --lowvram, which has no effect on a CPU."""
 
-    def partially_load(self, device_to, extra_memory=0, **others):
-        return super().partially_load(device_to, self.model_size() // 2, **others)
+    def load(self, device_to=None, **how):
+        return super().load(device_to, **{**how, "lowvram_model_memory": self.model_size() // 2, "full_load": False})
 
 
 def partly_loaded(model):

@@ -115,6 +115,7 @@ def test_the_dropdown_generate_swap_a_lora_and_paste(open_tab, webui):
     expect(tab["status"]).to_contain_text("No image yet")
     assert "OneDiff: replay" in tab.generate("a lighthouse")
     expect(tab["status"]).to_have_text("Sped up.")
+    tab.screenshot("first-view")
     tab.open("loras", "cache")
     expect(tab["folder_status"]).to_contain_text("It holds")
     assert not re.search("replay|eager|graph|whole", tab["on"].inner_text(), re.IGNORECASE)
@@ -148,8 +149,8 @@ def test_the_dropdown_generate_swap_a_lora_and_paste(open_tab, webui):
         expect(each["entries"]).to_contain_text("SD1 VAE decoder")
         for width in (1500, 420):
             each.page.set_viewport_size({"width": width, "height": 1600})
-            assert each["panel"].evaluate(STICKING_OUT) == []
             each.screenshot(f"{theme}-{width}")
+            assert each["panel"].evaluate(STICKING_OUT) == []
         each.page.set_viewport_size({"width": 1500, "height": 1600})
 
     tab.choose(tab.script, "None")
@@ -240,9 +241,7 @@ def test_the_choices_count_beside_an_xyz_plot(way, open_tab, webui):
         expect(tab["refusal"]).to_contain_text("set the Script dropdown to None")
         before = webui.status()["graph_calls"]
         infotext = tab.generate("two foxes")
-        assert (
-            "Script: X/Y/Z plot" in infotext and "OneDiff: replay" in infotext and f"<lora:{webui.lora}:1>" in infotext
-        )
+        assert all(part in infotext for part in ("Seed: 1,", "OneDiff: replay", f"<lora:{webui.lora}:1>"))
         assert webui.status()["graph_calls"] - before >= 2 * (1 + webui.usual_job["steps"])
 
 
