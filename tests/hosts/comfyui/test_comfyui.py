@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -152,6 +153,7 @@ def controlled(node_on_the_model):
 
 @pytest.mark.parametrize(("node_on_the_model", "calls"), [(True, 4), (False, 2)])
 def test_controlnet(node_on_the_model, calls, comfyui):
+    comfyui.run(controlled(node_on_the_model)(onediff()))  # a control model's first call sets something up
     picture = compare(comfyui, controlled(node_on_the_model))
     assert picture.graph_calls == calls
     assert error(picture.latents, comfyui.run(sd15()(unchanged)).latents) > 1e-2
@@ -200,8 +202,12 @@ def test_unloading_frees_all_that_is_held(comfyui):
     assert comfyui.run(sd15()(onediff(engine="replay"))).status["held_bytes"] > 0
     comfyui.client.post("/free", json={"unload_models": True}).raise_for_status()
     eventually(lambda: comfyui.status()["held_bytes"] == 0)
-    comfyui.client.post("/free", json={"free_memory": True}).raise_for_status()
-    eventually(lambda: comfyui.client.get("/probe/models").json() == 0)
+
+    def is_all_freed():
+        comfyui.client.post("/free", json={"free_memory": True})  # ComfyUI misses one that comes while it is busy
+        return comfyui.client.get("/probe/models").json() == 0
+
+    eventually(is_all_freed)
 
 
 def test_the_originals_loader_and_boosters(comfyui):
@@ -231,7 +237,7 @@ def test_the_originals_loader_and_boosters(comfyui):
 @pytest.mark.parametrize("dtype", ["default", "fp8_e4m3fn"])
 def test_flux_follows_a_lora_without_a_compile(dtype, comfyui):
     plain, changed = compare(comfyui, flux(dtype)), compare(comfyui, flux(dtype, lora("flux")))
-    assert plain.shown["OneDiff"] == "Sped up."
+    assert plain.shown["OneDiff"].startswith("Sped up.\n")  # and its blocks' writes to their inputs are named
     assert (changed.compiles, error(changed.latents, plain.latents) > 1e-3) == (0, True)
 
 
@@ -280,7 +286,8 @@ def test_one_name_for_workflows_with_and_without_an_ip_adapter(order, comfyui):
             assert error(picture.latents, expected[has_adapter]) < EXACT
             assert (picture.graph_calls, picture.eager_calls, picture.compiles > 0) == (2, 0, node == "save")
             shown = picture.shown["ModelSpeedup" if node == "save" else "ModelGraphLoader"]
-            assert shown.startswith("Sped up, except 16 layers that IP-Adapter changes." if has_adapter else "Sped up.")
+            # Its patch of the middle block is at a place that only some versions of ComfyUI have.
+            assert re.match("Sped up, except 1[56] layers that IP-Adapter" if has_adapter else r"Sped up\.", shown)
     assert not store.damaged() and any(name in entry.about.labels for entry in store.entries())
     assert not list(comfyui.data.parent.glob("**/unet*.graph")) and not (comfyui.data / "unet").exists()
 
@@ -316,4 +323,4 @@ def test_attention_that_chunks_by_free_memory(comfyui):
     comfyui.stop()
     comfyui.start("--use-quad-cross-attention")
     assert compare(comfyui, sd15()).graph_calls == 2
-    assert compare(comfyui, flux()).shown["OneDiff"] == "Sped up."
+    assert compare(comfyui, flux()).shown["OneDiff"].startswith("Sped up.")

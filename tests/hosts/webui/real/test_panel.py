@@ -149,6 +149,7 @@ def test_the_dropdown_generate_swap_a_lora_and_paste(open_tab, webui):
         expect(each["entries"]).to_contain_text("SD1 VAE decoder")
         for width in (1500, 420):
             each.page.set_viewport_size({"width": width, "height": 1600})
+            each.page.wait_for_timeout(1500)  # the WebUI rearranges its columns after a pause
             each.screenshot(f"{theme}-{width}")
             assert each["panel"].evaluate(STICKING_OUT) == []
         each.page.set_viewport_size({"width": 1500, "height": 1600})
