@@ -22,7 +22,7 @@ from onediff_sd_webui.cache.store import Store
 HERE = Path(__file__).parent
 REPOSITORY = HERE.parents[3]
 COUNTERS = ("graph_calls", "eager_calls", "recordings", "compiles", "cache_hits", "extra_calls")
-FLAGS = """--skip-torch-cuda-test --no-hashing --skip-prepare-environment --skip-version-check --no-download-sd-model
+FLAGS = """--skip-torch-cuda-test --no-hashing --skip-prepare-environment --skip-version-check
     --server-name 127.0.0.1"""
 A1111_FLAGS = "--use-cpu all --no-half --precision full --opt-sdp-attention --do-not-download-clip"
 FORGE_FLAGS = "--always-cpu --all-in-fp32 --attention-pytorch"
@@ -52,6 +52,10 @@ def is_forge(folder):
 
 def is_reforge(folder):
     return is_forge(folder) and (folder / "ldm_patched/modules").is_dir()
+
+
+def is_neo(folder):
+    return (folder / "backend/nn/wan.py").is_file()
 
 
 def write_models(folder, models):
@@ -140,7 +144,8 @@ class WebUI:
         self.url = f"http://127.0.0.1:{port}"
         command = [python_of(self.folder), "launch.py", *FLAGS.split(), "--port", str(port)]
         command += (FORGE_FLAGS if is_forge(self.folder) else A1111_FLAGS).split()
-        command += ["--data-dir", self.data, "--models-dir", self.models]
+        command += ["--model-ref"] if is_neo(self.folder) else ["--no-download-sd-model", "--models-dir"]
+        command += [self.models, "--data-dir", self.data]
         command += ["--gradio-allowed-path", self.folder]  # with another data folder Forge refuses its own scripts
         environment = {**os.environ, **ENVIRONMENT}
         environment.pop("ONEDIFF_CACHE_DIR", None)

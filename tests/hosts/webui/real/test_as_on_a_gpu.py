@@ -1,7 +1,7 @@
 """What a GPU changes in the dealings with a real WebUI: its attention functions, and the layout of its filters."""
 
 import pytest
-from real_webui import is_forge
+from real_webui import is_forge, is_reforge
 
 pytestmark = pytest.mark.host
 LARGER = {"width": 128, "height": 128}
@@ -54,7 +54,8 @@ def test_in_forge_its_attention_stays_and_an_added_function_is_honoured(webui, f
     if not is_forge(folder):
         pytest.skip("this test is for Forge")
     exact, attended = on_another_makers_card(webui, fresh)
-    assert (exact.calls, attended) == ((3, 0), ["attention_sub_quad", "normal_attention_single_head_spatial"])
+    in_the_vae = [] if is_reforge(folder) else ["normal_attention_single_head_spatial"]
+    assert (exact.calls, attended) == ((3, 0), ["attention_split", *in_the_vae])
     chosen = webui.compare(probe="sage", settings=fresh, **LARGER)
     assert chosen.calls == (3, 0) and chosen.latent_error(exact) > 1e-3
 

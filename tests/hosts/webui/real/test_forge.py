@@ -1,9 +1,9 @@
-"""The extension in an unmodified Forge or reForge."""
+"""The extension in an unmodified Forge, Forge Neo or reForge."""
 
 import itertools
 
 import pytest
-from real_webui import control_units, is_reforge
+from real_webui import control_units, is_neo, is_reforge
 
 pytestmark = pytest.mark.host
 CONTROL_BLOCKS = 17
@@ -17,7 +17,10 @@ def webui(launch):
         yield server
 
 
-def script(name, *arguments):
+def script(webui, start, *arguments):
+    names = webui.client.get("/sdapi/v1/scripts").json()["txt2img"]
+    if not (name := next((each for each in names if each.startswith(start)), None)):
+        pytest.skip(f"this fork has no {start}")
     return {"alwayson_scripts": {name: {"args": list(arguments)}}}
 
 
@@ -72,15 +75,15 @@ def test_the_step_cache_alone_and_under_controlnet(webui):
 
 
 def test_a_patch_between_blocks_is_a_hole(webui):
-    freeu = script("FreeU Integrated (SD 1.x, SD 2.x, SDXL)", True, 1.4, 1.4, 0.5, 0.5)
+    freeu = script(webui, "freeu", True, 1.4, 1.4, 0.5, 0.5)
     picture = webui.compare(engine=PARTLY, **freeu, **LARGER)
     assert picture.calls == (3, 0), picture.comments
-    assert "forge_freeu.py" in picture.comments
+    assert "output_block_patch" in picture.comments
     assert picture.latent_error(webui.compiled(**LARGER)) > 1e-2
 
 
 def test_a_patch_on_one_attention_is_a_hole(webui):
-    picture = webui.compare(engine=PARTLY, **script("PerturbedAttentionGuidance Integrated", True, 9), **LARGER)
+    picture = webui.compare(engine=PARTLY, **script(webui, "perturbedattention", True, 9), **LARGER)
     assert picture.calls == (2 * 2 + 1, 0), picture.comments
     assert picture.latent_error(webui.compiled(**LARGER)) > 1e-3
 
@@ -91,14 +94,24 @@ def test_it_steps_aside_for_the_hosts_torch_compile(webui):
     assert (picture.engine, picture.latent_error(webui.eager())) == ("eager", 0)
 
 
-@pytest.mark.parametrize("storage", ["flux", "flux in fp8", "flux in gguf"])
+@pytest.mark.parametrize("storage", ["flux", "flux in fp8", "flux in gguf", "chroma", "wan", "qwen", "lumina"])
 def test_a_transformer(storage, webui):
     if is_reforge(webui.folder):
         pytest.skip("reForge has no Flux")
+    if "flux" not in storage and not is_neo(webui.folder):
+        pytest.skip("this test is for Forge Neo")
     webui.compiled(probe=storage)  # in which its layers convert their biases
     picture = webui.compare(probe=storage, engine=PARTLY if "gguf" in storage else "replay")
     assert picture.counted["graph_calls"] >= 2 * 5 + 1 and picture.counted["eager_calls"] == 0, picture.comments
     assert picture.latent_error(webui.compiled()) > 1e-2
+
+
+def test_an_image_that_reaches_the_model_through_a_global_is_followed(webui):
+    if not is_neo(webui.folder):
+        pytest.skip("this test is for Forge Neo")
+    wishes = ["flux", "flux with reference 1", "flux with reference 2", "flux"]
+    for earlier, later in itertools.pairwise([webui.compare(probe=wish) for wish in wishes]):
+        assert later.latent_error(earlier) > 2e-4
 
 
 @pytest.mark.parametrize("end", ["interrupt", "failure"])

@@ -11,6 +11,7 @@ import sys
 from types import SimpleNamespace
 
 import gradio
+import narrow_transformers
 import numpy
 import psutil
 import torch
@@ -146,10 +147,21 @@ def pretend_another_makers_card(undo):
 
     undo.enter_context(with_values(ours("runtime.attention"), main_device=lambda _: torch.device("xpu")))
     undo.enter_context(replaced(ours("capture.attention").HostAttention, "__call__", noted))
-    if attention := sys.modules.get("backend.attention"):  # Forge, which the tests start with torch's attention
-        in_unet, in_vae = attention.attention_sub_quad, attention.normal_attention_single_head_spatial
-        undo.enter_context(with_values(sys.modules["backend.nn.unet"], attention_function=in_unet))
-        undo.enter_context(with_values(sys.modules["backend.nn.vae"], attention_function_single_head_spatial=in_vae))
+    if home := forges_attention():  # the tests start it with torch's attention
+        undo.enter_context(with_attention(home.attention_split))
+    if decoding := sys.modules.get("backend.nn.vae"):
+        in_vae = home.normal_attention_single_head_spatial
+        undo.enter_context(with_values(decoding, attention_function_single_head_spatial=in_vae))
+
+
+def forges_attention():
+    return sys.modules.get("backend.attention") or sys.modules.get("ldm_patched.ldm.modules.attention")
+
+
+def with_attention(function):
+    if caller := sys.modules.get("backend.nn.unet"):
+        return with_values(caller, attention_function=function)
+    return with_values(forges_attention(), optimized_attention=function)
 
 
 def pretend_an_nvidia_card(undo):
@@ -163,47 +175,10 @@ def pretend_an_nvidia_card(undo):
 
 def choose_an_approximate_attention():
     """In Forge's own file, where users add SageAttention."""
-    from backend import attention
-    from backend.nn import unet
-
-    exec("def attention_sage(q, k, v, heads, mask=None): return attention_pytorch(3 * q, k, v, heads)", vars(attention))
-    return with_values(unet, attention_function=attention.attention_sage)
-
-
-@functools.cache
-def narrow_flux(wish):
-    """Forge's own class and layers, in the UNet's place. A real checkpoint would need T5, and 40 GB."""
-    import gguf
-    from backend import operations, operations_gguf
-    from backend.nn import flux
-
-    layout = (4, 768, 768, 128, 4.0, 2, 2, 2, [16, 24, 24], 10000, True, False)
-    generator = torch.Generator().manual_seed(0)
-    shapes = {name: each.shape for name, each in flux.IntegratedFluxTransformer2DModel(*layout).state_dict().items()}
-    weights = {name: torch.randn(shape, generator=generator) * shape[-1] ** -0.5 for name, shape in shapes.items()}
-    how = {"dtype": torch.float8_e4m3fn if "fp8" in wish else torch.float32, "manual_cast_enabled": wish != "flux"}
-    if "gguf" in wish:
-        how["bnb_dtype"] = "gguf"
-        for name in [name for name in weights if weights[name].dim() == 2 and "blocks" in name]:
-            blocks = weights[name].reshape(-1, 32)
-            scales = (blocks.abs().amax(1, keepdim=True) / 127).half()
-            data = torch.cat([scales.view(torch.uint8), (blocks / scales).round().to(torch.int8).view(torch.uint8)], 1)
-            packed = SimpleNamespace(
-                data=data.reshape(len(weights[name]), -1).numpy(),
-                shape=shapes[name][::-1],
-                tensor_type=gguf.GGMLQuantizationType.Q8_0,
-            )
-            weights[name] = operations_gguf.ParameterGGUF(packed)
-    with operations.using_forge_operations(device="cpu", **how):
-        model = flux.IntegratedFluxTransformer2DModel(*layout)
-    model.load_state_dict(weights)
-    model.to("cpu")
-    for weight in model.parameters():
-        if getattr(weight, "gguf_cls", None):
-            weight.gguf_cls.bake(weight)
-    pooled = lambda _, args, kwargs: (args, {**kwargs, "y": kwargs["context"][:, 0].clone()})  # noqa: E731
-    model.register_forward_pre_hook(pooled, with_kwargs=True)
-    return model
+    home = forges_attention()
+    sage = "def attention_sage(q, k, v, heads, mask=None, **_): return attention_pytorch(3 * q, k, v, heads)"
+    exec(sage, vars(home))
+    return with_attention(home.attention_sage)
 
 
 def turned_filters():
@@ -232,8 +207,8 @@ def changes_for(wish):
             "diffusion_model",
             functools.partial(torch.compile, disable=False, backend="eager"),
         )
-    if wish.startswith("flux"):
-        return replaced(shared.sd_model.forge_objects.unet.model, "diffusion_model", lambda _: narrow_flux(wish))
+    if wish.partition(" ")[0] in narrow_transformers.LAYOUTS:
+        return narrow_transformers.in_the_unets_place(wish, replaced)
     return contextlib.nullcontext()
 
 
