@@ -110,7 +110,7 @@ def test_an_image_that_reaches_the_model_through_a_global_is_followed(webui):
     if not is_neo(webui.folder):
         pytest.skip("this test is for Forge Neo")
     wishes = ["flux", "flux with reference 1", "flux with reference 2", "flux"]
-    for earlier, later in itertools.pairwise([webui.compare(probe=wish) for wish in wishes]):
+    for earlier, later in itertools.pairwise([webui.compare(probe=wish, cfg_scale=1) for wish in wishes]):
         assert later.latent_error(earlier) > 2e-4
 
 

@@ -18,7 +18,7 @@ _QWEN.update(joint_attention_dim=768, axes_dims_rope=(16, 24, 24))
 _LUMINA = {"dim": 128, "n_layers": 2, "n_refiner_layers": 1, "n_heads": 2, "qk_norm": True, "cap_feat_dim": 768}
 LAYOUTS = {  # by the name of the file. Each class takes the arguments that it knows.
     "flux": ("IntegratedFluxTransformer2DModel", _FLUX),
-    "chroma": ("IntegratedChromaTransformer2DModel", _FLUX),
+    "chroma": ("IntegratedChromaTransformer2DModel", {**_FLUX, "in_channels": 16, "out_channels": 16}),
     "wan": ("WanModel", _WAN),
     "qwen": ("QwenImageTransformer2DModel", _QWEN),
     "lumina": ("NextDiT", {**_LUMINA, "axes_dims": (16, 24, 24)}),
