@@ -189,6 +189,13 @@ def test_it_steps_aside_for_comfyuis_own_skipping(comfyui):
     assert "EasyCache already skips steps" in picture.shown["OneDiff"]
 
 
+def test_it_steps_aside_for_torch_compile_model(comfyui):
+    flow = sd15(before=lambda flow, model: flow.TorchCompileModel(model=model, backend="cudagraphs"))(onediff())
+    picture = comfyui.run(flow)
+    assert picture.graph_calls == 0 and "because TorchCompileModel is on" in picture.shown["OneDiff"]
+    assert error(picture.latents, comfyui.run(sd15()(unchanged)).latents) < EXACT
+
+
 def test_an_interrupt_leaves_nothing_behind(comfyui):
     calls, prompt = comfyui.status()["graph_calls"], comfyui.queue(sd15(steps=500)(onediff()))
     eventually(lambda: comfyui.status()["graph_calls"] > calls)
