@@ -215,7 +215,8 @@ def test_a_whole_unet_runs_on_the_kernels(card, monkeypatch, make, dtype):
     graph, inputs, weights, eager, exact = recorded_unet(make, dtype, size=8)
     graph = as_on_a_gpu(graph, of_engine=[use_cuda_kernels])
     names = set(op_names(graph))
-    assert set(ON_TORCH) <= names and not {"group_norm", "wide_group_norm", "layer_norm", "gelu"} & names
+    assert set(ON_TORCH) - names == {"cuda_joined_norms", "cuda_joined_terms"}  # which are for transformers
+    assert not {"group_norm", "wide_group_norm", "layer_norm", "gelu"} & names
     unsuited = []
     monkeypatch.setattr(launches.Unsuited, "__init__", lambda _: unsuited.append(None))
     assert error(run_graph(graph, inputs, weights), exact) < max(1e-5, 1.5 * error(eager, exact))

@@ -13,7 +13,16 @@ import torch
 from onediff_sd_webui.kernels.cuda import cublas, cudnn, driver, libraries, nvrtc
 
 CHIPS = {"12": (70, 75, 86, 89, 90), "13": (75, 80, 86, 89, 90, 100, 120)}
-KERNELS = (b"group_moments", b"group_normalise", b"layer_norm", b"geglu", b"add_biased", b"digest")
+KERNELS = (
+    b"group_moments",
+    b"group_normalise",
+    b"layer_norm",
+    b"geglu",
+    b"add_biased",
+    b"digest",
+    b"norm_rows",
+    b"term_rows",
+)
 
 
 def compiler_of(major):

@@ -10,8 +10,8 @@ import diffusers
 import peft
 import pytest
 import torch
+from torch.utils import flop_counter
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils.flop_counter import flop_registry
 
 import onediff_sd_webui as od
 import transformer_pipelines as small
@@ -38,8 +38,8 @@ class Counter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
-        if func.overloadpacket in flop_registry:
-            self.total += flop_registry[func.overloadpacket](*args, **kwargs or {}, out_val=result)
+        if count := flop_counter.flop_registry.get(func.overloadpacket):
+            self.total += count(*args, **kwargs or {}, out_val=result)
         elif "scaled_dot_product" in str(func):
             self.total += 4 * args[0].numel() * args[1].shape[-2]
         return result
