@@ -209,9 +209,10 @@ def test_a_lora_of_another_family_does_not_fit(open_tab, webui):
     with tab.page.expect_response(lambda response: "predict" in response.url and "for-sdxl" in response.text()):
         tab["rescan"].click()
     tab.choose(tab["lora_0"], "for-sdxl")
-    tab.generate("a well")
     expect(tab["lora_status"]).to_contain_text("for-sdxl does not fit")
-    expect(tab["lora_status"]).to_contain_text("Active: none")
+    if not is_forge(webui.folder):  # which fails on such a LoRA, with or without OneDiff
+        tab.generate("a well")
+        expect(tab["lora_status"]).to_contain_text("Active: none")
 
 
 def test_settings_refuses_a_file_as_the_folder(open_tab, webui):
