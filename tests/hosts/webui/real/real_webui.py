@@ -190,18 +190,21 @@ class WebUI:
     def status(self):
         return self.client.get("/onediff/v1/status").raise_for_status().json()
 
+    def get(self, key):
+        return self.client.get("/probe/setting", params={"key": key}).raise_for_status().json()
+
     def set(self, **settings):
         self.client.post("/sdapi/v1/options", json=settings).raise_for_status()
 
     @contextlib.contextmanager
     def setting(self, **settings):
         """For settings that act only when they are applied, which `override_settings` skips."""
-        before = self.client.get("/sdapi/v1/options").json()
+        before = {key: self.get(key) for key in settings}
         self.set(**settings)
         try:
             yield
         finally:
-            self.set(**{key: before[key] for key in settings})
+            self.set(**before)
 
     def ops_in_unet_graph(self, size, engine):
         store = Store(self.data / "cache/onediff")

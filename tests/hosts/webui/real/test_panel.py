@@ -69,6 +69,7 @@ class Tab:
 
     def paste(self, infotext):
         self.prompt.fill(infotext)
+        self.page.wait_for_timeout(1000)  # gradio 4 would send the text from before
         self.page.locator(f"#tab_{self.name} #paste").click()
         expect(self.prompt).not_to_have_value(infotext)
 
@@ -217,13 +218,13 @@ def test_a_lora_of_another_family_does_not_fit(open_tab, webui):
 
 def test_settings_refuses_a_file_as_the_folder(open_tab, webui):
     page, key = open_tab().page, "onediff_compiler_caches_path"
-    before = webui.client.get("/sdapi/v1/options").json()[key]
+    before = webui.get(key)
     page.locator("#tabs > .tab-nav button", has_text="Settings").click()
     page.locator("#settings .tab-nav button", has_text="OneDiff").click()
     page.locator(f"#setting_{key} :is(input, textarea)").fill(str(webui.data / "config.json"))
     page.locator("#settings_submit").click()
     expect(page.locator(".toast-body", has_text="config.json is a file")).to_be_visible()
-    assert webui.client.get("/sdapi/v1/options").json()[key] == before
+    assert webui.get(key) == before
 
 
 @pytest.mark.parametrize("way", ["tick", "always on"])
@@ -334,6 +335,7 @@ def test_the_three_choices_set_the_modes_and_follow_a_paste(open_tab):
     expect(fresh.preset("Faster")).to_be_checked()
     expect(fresh["engine"].get_by_label("native")).to_be_checked()
     fresh.paste(infotext.replace("balanced", "strong, OneDiff int8: True"))
+    expect(fresh["int8"].locator("input")).to_be_checked()
     expect(fresh["presets"].get_by_text("Your own choice")).to_be_visible()
     expect(fresh["engine"].get_by_label("as in Settings")).to_be_checked()
 

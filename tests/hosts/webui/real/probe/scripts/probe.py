@@ -309,6 +309,7 @@ def add_routes(_demo, app):
     app.add_api_route("/probe/memory", memory)
     app.add_api_route("/probe/job-wrappers", job_wrappers)
     app.add_api_route("/probe/fp16", has_fp16)
+    app.add_api_route("/probe/setting", lambda key: getattr(shared.opts, key))  # Forge's own route omits extensions'
     app.add_api_route("/probe/ready", lambda: True)
     app.add_api_route("/probe/reload-ui", shared.state.request_restart, methods=["POST"])
 
