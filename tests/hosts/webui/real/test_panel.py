@@ -205,6 +205,7 @@ def test_a_lora_of_another_family_does_not_fit(open_tab, webui):
     layer = "lora_unet_input_blocks_4_1_transformer_blocks_0_attn2_to_k"
     weights = {f"{layer}.lora_down.weight": torch.ones(4, 2048), f"{layer}.lora_up.weight": torch.ones(640, 4)}
     save_file(weights, webui.models / "Lora/for-sdxl.safetensors")
+    webui.eager()  # Forge loads its model only for a job
     tab = open_tab()
     tab.tick("loras")
     with tab.page.expect_response(lambda response: "predict" in response.url and "for-sdxl" in response.text()):
