@@ -23,6 +23,7 @@ from helpers import (
     restart,
     sdxl_layout,
 )
+from onediff_sd_webui.hosts.samplers import adds_noise
 from onediff_sd_webui.modes.step_cache import tracks as step_cache
 from onediff_sd_webui.modes.step_cache.denoised import Denoised, Noised
 from onediff_sd_webui.runtime.executable import Executable
@@ -330,3 +331,16 @@ def test_for_another_kind_of_model_it_is_off_and_says_so(caplog):
 def test_a_bad_mode_is_named(options):
     with pytest.raises(ValueError, match=f"{next(iter(options))} must be"):
         od.Options(**options)
+
+
+@pytest.mark.parametrize(
+    ("name", "eta", "is_noisy"),
+    [("sample_dpmpp_2m_sde", 1, True), ("sample_euler_ancestral", 0, False), ("sample_euler", 1, False)],
+)
+def test_the_samplers_name_counts_where_a_strong_drift_hides_its_noise(name, eta, is_noisy):
+    sampling, is_told = step_cache.SamplingPass(), adds_noise(type(name, (), {}), eta)
+    for step in range(4):
+        latents = noise(0) + step * noise(1) / 9 + noise(2 + step) / 99
+        track = sampling.follow(step_cache.Call(None, latents, torch.tensor(9.0 - step), []), 0, adds_noise=is_told)
+        assert sampling.sees_noise(track) == (is_noisy and step > 1)
+    assert sampling.is_noisy == is_noisy

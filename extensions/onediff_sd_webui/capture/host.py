@@ -40,6 +40,7 @@ class Sampling(NamedTuple):
     steps: int | None
     sigmas: Callable[[], Tensor] | None = None  # of a model that predicts noise or v: the noise at each whole timestep
     predicts_v: bool = False
+    adds_noise: bool = False  # for certain
 
 
 def sigmas_of(alphas_cumprod: Tensor) -> Tensor:

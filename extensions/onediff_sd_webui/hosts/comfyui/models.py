@@ -17,6 +17,7 @@ from ...runtime.job import Report
 from ..parts import CONTROL_MODEL, PIXELS_PER_LATENT, decoder_bytes, name_of_denoiser, size_in_pixels
 from ..patchers import options
 from ..patchers.host import with_noise_of
+from ..samplers import adds_noise
 from .session import SESSION, Wish, teller
 
 _KEY = "onediff"
@@ -50,19 +51,22 @@ def _sample(
         if "torch_compile_kwargs" in guider.model_patcher.model_options:
             teller(report)("this model runs untouched because TorchCompileModel is on; remove one of the two nodes")
         else:
-            undo.enter_context(_attached(wish, guider, noise, len(sigmas) - 1, report))
+            sampler = executor.class_obj
+            eta = getattr(sampler, "extra_options", {}).get("eta", 1)
+            is_noisy = adds_noise(getattr(sampler, "sampler_function", None), eta)
+            undo.enter_context(_attached(wish, guider, noise, len(sigmas) - 1, is_noisy, report))
         return executor(guider, sigmas, extra, callback, noise, *rest, **more)
 
 
 @contextlib.contextmanager
-def _attached(wish: Wish, guider: Any, latents: Any, steps: int, report: Report) -> Iterator[None]:
+def _attached(wish: Wish, guider: Any, latents: Any, steps: int, is_noisy: bool, report: Report) -> Iterator[None]:
     host, patcher = SESSION.host, guider.model_patcher
     base, modes = (
         patcher.model,
         beside_other_skipping(wish.modes, options.step_skipper(patcher.model_options), teller(report)),
     )
     host.passes += 1
-    host.present = with_noise_of(base.model_sampling, Sampling(host.passes, steps))
+    host.present = with_noise_of(base.model_sampling, Sampling(host.passes, steps, adds_noise=is_noisy))
     host.weights_stay = not patcher.hook_patches  # those write other weights for each prompt and step
     denoiser = SESSION.compiled(base.diffusion_model, name_of_denoiser(base.diffusion_model), base)
     controls = [SESSION.compiled(each.control_model, CONTROL_MODEL, owner_of(each)) for each in _controls(guider)]

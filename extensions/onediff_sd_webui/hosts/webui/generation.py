@@ -34,6 +34,7 @@ from ..parts import (
     size_in_pixels,
 )
 from ..patching import wrapped
+from ..samplers import adds_noise
 from . import infotext, settings
 from .forks.adapter import Adapter
 from .parts import Parts
@@ -98,7 +99,8 @@ class Generation:
             return
         if starts_a_pass or unet is not self._unet:
             self.resume()
-            self._unet, self._host.steps = unet, steps
+            self._unet, self._host.steps, sampler = unet, steps, getattr(self._p, "sampler", None)
+            self._host.adds_noise = adds_noise(getattr(sampler, "func", None), getattr(sampler, "eta", None))
             self._host.weights_may_have_changed()
             denoisers = [
                 (unet, name_of_denoiser(unet)),

@@ -34,7 +34,7 @@ def director_for(call: ModelCall, pace: Pace) -> Director | None:
         call.tell(FEW_STEPS)
         return None
     steps = call.state.setdefault("calls", SamplingPass(may_rise=call.is_transformer))
-    if (track := steps.follow(found, sampling.word)) is None:
+    if (track := steps.follow(found, sampling.word, adds_noise=sampling.adds_noise)) is None:
         call.tell(CROWDED)
         return None
     return (_TransformerCall if call.is_transformer else _UNetCall)(call, pace, sampling, steps, track)

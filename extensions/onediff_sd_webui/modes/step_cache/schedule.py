@@ -26,7 +26,7 @@ def answer(latents: int, timestep: int, guides: Sequence[int], steps_per_full_st
     sampling, inputs = step.state.setdefault("sampling", SamplingPass()), step.inputs
     conditions = [each for position, each in enumerate(inputs) if position not in (latents, timestep, *guides)]
     call = Call(step.source, inputs[latents], inputs[timestep], conditions, [inputs[each] for each in guides])
-    track = sampling.follow(call, step.sampling.word)
+    track = sampling.follow(call, step.sampling.word, adds_noise=step.sampling.adds_noise)
     features = sampling.features(track, steps_per_full_step) if track else None
     if track is None or (sampling.is_noisy and not step.state.get(FOLLOWS_NOISE)):
         step.tell(NOISY if track else CROWDED)

@@ -74,7 +74,7 @@ class SamplingPass:
         """Whether its sampler adds noise. One step may only look like that."""
         return len(self._noisy_steps) > 1
 
-    def follow(self, call: Call, host_word: Hashable) -> Track | None:
+    def follow(self, call: Call, host_word: Hashable, *, adds_noise: bool = False) -> Track | None:
         """The call's track. None when there are too many to tell apart."""
         now = float(call.timestep.max())
         word = _schedule_of(call.timestep) if host_word is None else host_word
@@ -93,6 +93,8 @@ class SamplingPass:
             track.latents, track.last_step = [*earlier, call.latents.to(torch.float32, copy=True)], self.step
             track.strength = strength
             self._tracks.append(self._tracks.pop(self._tracks.index(track)))
+            if adds_noise and self.step > 1:  # from when the latents could show it, though a strong drift may hide it
+                self._noisy_steps.add(self.step)
         return track
 
     def sees_noise(self, track: Track) -> bool:

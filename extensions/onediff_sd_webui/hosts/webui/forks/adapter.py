@@ -32,6 +32,7 @@ class Adapter(Host):
         self.name = name
         self.merge_seconds = 0.0  # all the time spent merging LoRAs in the middle of steps
         self.steps: int | None = None  # of the present sampling pass
+        self.adds_noise = False  # likewise
         self._weights_version = 0
 
     @property
@@ -105,7 +106,7 @@ class Adapter(Host):
         return self._weights_version
 
     def sampling(self) -> Sampling:
-        return Sampling(self._weights_version, self.steps)
+        return Sampling(self._weights_version, self.steps, adds_noise=self.adds_noise)
 
     def describe(self, code: CodeType, namespace: dict[str, Any]) -> str:
         file = os.path.normpath(code.co_filename)
