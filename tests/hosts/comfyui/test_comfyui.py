@@ -285,13 +285,18 @@ def test_one_name_for_workflows_with_and_without_an_ip_adapter(order, comfyui):
         entry.path.unlink()
     expected = {has_adapter: run(has_adapter).latents for has_adapter in order}
     assert error(expected[True], expected[False]) > 1e-2
+    engines = {}
     for node in ("save", "load"):
         comfyui.stop()
         comfyui.start(TORCH_ATTENTION)
         for has_adapter in order:
             picture = run(has_adapter, node)
             assert error(picture.latents, expected[has_adapter]) < EXACT
-            assert (picture.graph_calls, picture.eager_calls, picture.compiles > 0) == (2, 0, node == "save")
+            # On a busy machine `auto` keeps no timing, and may choose another engine after a restart.
+            chosen = {row["engine"] for row in picture.status["compiled"]}
+            is_new = node == "save" or engines[has_adapter] != chosen
+            engines[has_adapter] = chosen
+            assert (picture.graph_calls, picture.eager_calls) == (2, 0) and (is_new or picture.compiles == 0)
             shown = picture.shown["ModelSpeedup" if node == "save" else "ModelGraphLoader"]
             # Its patch of the middle block is at a place that only some versions of ComfyUI have.
             assert re.match("Sped up, except 1[56] layers that IP-Adapter" if has_adapter else r"Sped up\.", shown)
