@@ -101,7 +101,8 @@ def test_a_transformer(storage, webui):
     if "flux" not in storage and not is_neo(webui.folder):
         pytest.skip("this test is for Forge Neo")
     webui.compiled(probe=storage)  # in which its layers convert their biases
-    picture = webui.compare(probe=storage, engine=PARTLY if "gguf" in storage else "replay")
+    has_holes = storage in ("flux in gguf", "chroma")  # whose blocks add to their inputs in place
+    picture = webui.compare(probe=storage, engine=PARTLY if has_holes else "replay")
     assert picture.counted["graph_calls"] >= 2 * 5 + 1 and picture.counted["eager_calls"] == 0, picture.comments
     assert picture.latent_error(webui.compiled()) > 1e-2
 
