@@ -155,7 +155,9 @@ def test_a_value_is_never_frozen(case, caplog):
         for x in (torch.full((2, 3), 1.25), torch.full((2, 3), -0.0625), torch.randn(2, 3)):
             assert torch.equal(compiled(x), function(x))
     assert (moved.graph_calls, moved.eager_calls, moved.recordings) == (0, 3, 1)
-    assert caplog.text.count("runs eagerly because") == 1
+    reads_an_index_first = case in ("repeat", "view") and torch.__version__ < "2.2"  # a hole, with its own notice
+    assert len(caplog.messages) == 1 + reads_an_index_first
+    assert "runs eagerly because" in caplog.text
     assert reason in caplog.text
 
 

@@ -17,6 +17,10 @@ from onediff_sd_webui.cache.store import Store
 
 pytestmark = pytest.mark.host
 EXACT = 1e-4
+FLUX_SPED_UP = (
+    "Sped up.\n"
+    "a part of Transformer.double_blocks.0 runs outside the graph because graphs cannot hold this call of add_"
+)
 
 
 @pytest.fixture(scope="module")
@@ -244,7 +248,7 @@ def test_the_originals_loader_and_boosters(comfyui):
 @pytest.mark.parametrize("dtype", ["default", "fp8_e4m3fn"])
 def test_flux_follows_a_lora_without_a_compile(dtype, comfyui):
     plain, changed = compare(comfyui, flux(dtype)), compare(comfyui, flux(dtype, lora("flux")))
-    assert plain.shown["OneDiff"].startswith("Sped up.\n")  # and its blocks' writes to their inputs are named
+    assert plain.shown["OneDiff"] == FLUX_SPED_UP
     assert (changed.compiles, error(changed.latents, plain.latents) > 1e-3) == (0, True)
 
 
@@ -292,11 +296,11 @@ def test_one_name_for_workflows_with_and_without_an_ip_adapter(order, comfyui):
         for has_adapter in order:
             picture = run(has_adapter, node)
             assert error(picture.latents, expected[has_adapter]) < EXACT
+            assert (picture.graph_calls, picture.eager_calls) == (2, 0)
             # On a busy machine `auto` keeps no timing, and may choose another engine after a restart.
             chosen = {row["engine"] for row in picture.status["compiled"]}
-            is_new = node == "save" or engines[has_adapter] != chosen
-            engines[has_adapter] = chosen
-            assert (picture.graph_calls, picture.eager_calls) == (2, 0) and (is_new or picture.compiles == 0)
+            if engines.setdefault(has_adapter, chosen) == chosen:
+                assert (picture.compiles > 0) == (node == "save")
             shown = picture.shown["ModelSpeedup" if node == "save" else "ModelGraphLoader"]
             # Its patch of the middle block is at a place that only some versions of ComfyUI have.
             assert re.match("Sped up, except 1[56] layers that IP-Adapter" if has_adapter else r"Sped up\.", shown)
@@ -335,4 +339,4 @@ def test_attention_that_chunks_by_free_memory(comfyui):
     comfyui.stop()
     comfyui.start("--use-quad-cross-attention")
     assert compare(comfyui, sd15()).graph_calls == 2
-    assert compare(comfyui, flux()).shown["OneDiff"].startswith("Sped up.")
+    assert compare(comfyui, flux()).shown["OneDiff"] == FLUX_SPED_UP

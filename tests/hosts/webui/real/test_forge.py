@@ -79,6 +79,7 @@ def test_a_patch_between_blocks_is_a_hole(webui):
     picture = webui.compare(engine=PARTLY, **freeu, **LARGER)
     assert picture.calls == (3, 0), picture.comments
     assert "output_block_patch" in picture.comments
+    assert is_reforge(webui.folder) or "forge_freeu.py" in picture.comments
     assert picture.latent_error(webui.compiled(**LARGER)) > 1e-2
 
 
