@@ -128,9 +128,8 @@ def record(function, inputs, weights=()):
     recorder = Recorder(inputs, lambda tensor: next((i for i, w in enumerate(weights) if w is tensor), None))
     if len(inputs) > 2:  # a UNet's
         recorder.give_role(TIMESTEP, inputs[1])
-    with recorder.listening():
-        expected = function(*inputs)
-    recording = recorder.finish([expected])
+    expected = recorder.record(function, *inputs)
+    recording = recorder.cut([expected])
     return recording.graph, [weights[slot] for slot in recording.weight_slots], expected
 
 

@@ -291,7 +291,7 @@ def test_a_job_as_in_the_webui_restores_the_filters_and_peaks_within_a_tenth_of_
 
     part = full_size("sd15")
     steps, model = steps_of(part, 512, 6), CompiledModel(part.model, PythonHost())
-    (expected, eager_peak), settings = peak_of(part), Settings(Graphs(cache_dir), turns_filters=True)
+    (expected, eager_peak), settings = peak_of(part), Settings(Graphs(cache_dir), channels_last=True)
     for captures in (1, 0):
         with counting() as moved, model.job(settings) as report:
             results, peak = peak_of(part)

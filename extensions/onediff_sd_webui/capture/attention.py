@@ -5,7 +5,6 @@ would change from run to run. The function runs untouched; only what lies betwee
 Where it is given Q, K and V, that is all of it.
 """
 
-import contextlib
 import enum
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, fx
 
-from ..graph.ambient import autocast_state
+from ..graph.ambient import Ambient, autocast_state
 from ..graph.nodes import Spec, add_call, add_permute, spec
 
 _SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
@@ -35,14 +34,14 @@ class HostAttention:
     autocast: dict[str, torch.dtype] = field(default_factory=autocast_state)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        with contextlib.ExitStack() as stack:
-            for device_type, dtype in self.autocast.items():
-                stack.enter_context(torch.autocast(device_type, dtype))
-            return self.function(q, k, v).to(q.dtype)
+        attended: Tensor = Ambient.now()._replace(autocast=self.autocast).call(self.function, (q, k, v), {})
+        return attended.to(q.dtype)
 
 
 @dataclass
 class AttentionSpan:
+    """The part of one call of the host's attention function that a single node stands for."""
+
     projections: tuple[Tensor, ...]  # the weights for Q, K and V: linear layers, or 1x1 convolutions
     output_projection: Tensor | None
     heads: int
@@ -58,11 +57,11 @@ class AttentionSpan:
     def is_open(self) -> bool:
         return bool(self._operands)
 
-    def notice(self, weight: Tensor | None, product: Tensor) -> list[Tensor]:
+    def notice(self, weight: Tensor | None, projected: Tensor) -> list[Tensor]:
         """Returns Q, K and V, once this is the last of them."""
         for position, projection in enumerate(self.projections):
             if weight is projection and position not in self._projected:
-                self._projected[position] = product
+                self._projected[position] = projected
                 break
         return [self._projected.pop(each) for each in range(3)] if len(self._projected) == 3 else []
 

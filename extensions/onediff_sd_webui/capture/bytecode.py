@@ -1,9 +1,8 @@
-"""What a function's code names: its globals, its imports, and other objects' attributes."""
+"""What a function's code names: its globals and its imports."""
 
 import dis
 import functools
 import importlib.util
-import itertools
 import types
 
 
@@ -32,25 +31,3 @@ def imports(code: types.CodeType, package: str | None) -> tuple[str, ...]:
         for level, instruction in zip(instructions, instructions[2:], strict=False)
         if instruction.opname == "IMPORT_NAME"
     )
-
-
-@functools.lru_cache(maxsize=4096)
-def attributes_of_others(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Those that it reads from anything but `self`, and those that it may set or ask for although they are missing."""
-    read, optional = [], []
-    instructions = (each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
-    for before, each in itertools.pairwise(instructions):
-        if before.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "STORE_FAST_LOAD")) and _last(before.argval) == "self":
-            continue
-        if each.opname in ("STORE_ATTR", "DELETE_ATTR"):
-            optional.append(each.argval)
-        elif each.opname in ("LOAD_ATTR", "LOAD_METHOD") and not ("super" in code.co_names and "CALL" in before.opname):
-            read.append(each.argval)
-    if {"getattr", "hasattr", "setattr"}.intersection(code.co_names):
-        optional += [each for each in code.co_consts if isinstance(each, str) and each.isidentifier()]
-    return tuple(dict.fromkeys(read)), tuple(dict.fromkeys(optional))
-
-
-def _last(names: str | tuple[str, ...]) -> str:
-    """From Python 3.13, one instruction may load two variables."""
-    return names if isinstance(names, str) else names[-1]

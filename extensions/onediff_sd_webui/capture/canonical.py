@@ -13,7 +13,9 @@ from ..graph.nodes import Ineligible
 from ..graph.ops import LISTED, OPS, Kind, Op, op_for
 
 
-class Call(NamedTuple):
+class OpCall(NamedTuple):
+    """One op with its arguments, which still hold tensors where the graph will have nodes."""
+
     op: Op
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -96,20 +98,35 @@ def is_unknown_op(function: Any) -> bool:
     return in_python or bool(schemas.returns_tensors(name))
 
 
-def has_to_be_a_hole(function: Any, args: tuple[Any, ...]) -> bool:
+def breaks_the_graph(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Also if whole numbers or truth values, such as a mask's length, reach Python or decide a shape."""
     name = name_of(function)
     if name in _READS and args and isinstance(args[0], Tensor):
         return not (args[0].is_floating_point() or args[0].is_complex())
     if name in ("__getitem__", "__setitem__"):
         return next(_masks_and_bounds(args[1:2]), None) is not None
+    if name == "repeat_interleave":  # a tensor of counts decides the length
+        return len(args) + len(kwargs.keys() & {"input", "repeats"}) == 1 or len(list(tensors_in((args, kwargs)))) > 1
     return is_unknown_op(function)
 
 
 def is_another_librarys(function: Any) -> bool:
     """Their ops also reach the recorder, and may share a name with one of torch's."""
+    return library_of(function) not in (None, "aten")
+
+
+def library_of(function: Any) -> str | None:
+    """Of an op that is registered with torch."""
     qualified = function._schema.name if hasattr(function, "_schema") else getattr(function, "_qualified_op_name", None)
-    return qualified is not None and not qualified.startswith("aten::")
+    return qualified and str(qualified).partition("::")[0]
+
+
+def only_gives_new_tensors(op: Any) -> bool:
+    """By the schemas of a registered op: it writes to no argument, and returns no view and no plain value."""
+    overloads = [op] if hasattr(op, "_schema") else [getattr(op, name) for name in op.overloads()]
+    given = [each for overload in overloads for each in overload._schema.arguments]
+    returned = [each for overload in overloads for each in overload._schema.returns]
+    return {str(each.type) for each in returned} == {"Tensor"} and not any(x.alias_info for x in (*given, *returned))
 
 
 def is_random(function: Any) -> bool:
@@ -127,7 +144,7 @@ def writes_first_argument(function: Any, kwargs: dict[str, Any]) -> bool:
     return name == "__setitem__" or (name.endswith("_") and not name.endswith("__")) or bool(kwargs.get("inplace"))
 
 
-def canonical(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Call:
+def canonical(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> OpCall:
     """The pure call that yields `result`, or for a write, the new value of the first argument."""
     name = name_of(function)
     if kwargs.get("out") is not None:
@@ -144,11 +161,11 @@ def canonical(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], resu
     return call
 
 
-def _call(op: str, *args: Any) -> Call:
-    return Call(OPS[op], args, {})
+def _call(op: str, *args: Any) -> OpCall:
+    return OpCall(OPS[op], args, {})
 
 
-def _without_write(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+def _without_write(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpCall:
     if name == "__setitem__":
         return _call("with_item", *args)
     if name in ("copy_", "fill_", "zero_") and len(args) == (1 if name == "zero_" else 2):
@@ -158,10 +175,10 @@ def _without_write(function: Any, name: str, args: tuple[Any, ...], kwargs: dict
     op = pure_op(function)
     if op is None or name in _FILLS:
         raise Ineligible(f"it calls {name}, which graphs do not support")
-    return Call(op, args, kwargs)
+    return OpCall(op, args, kwargs)
 
 
-def _pure(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Call:
+def _pure(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> OpCall:
     if function in _SIGNATURES:
         try:
             return _SIGNATURES[function](*args, **kwargs)
@@ -172,9 +189,9 @@ def _pure(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any
             raise Ineligible("it updates batch statistics; call eval() first")
         if name == "embedding" and kwargs.get("max_norm") is not None:
             raise Ineligible("it writes to an embedding table (max_norm)")
-        return Call(LISTED[function], args, kwargs)
+        return OpCall(LISTED[function], args, kwargs)
     if function is torch.as_tensor and next(tensors_in((args, kwargs)), None) is None:
-        return Call(OPS["torch.tensor"], args[:1], {"dtype": result.dtype, "device": result.device})
+        return OpCall(OPS["torch.tensor"], args[:1], {"dtype": result.dtype, "device": result.device})
 
     if args and isinstance(args[0], Tensor) and _is_torchs_own(function):
         x, others = args[0], (args[1:], kwargs)
@@ -197,7 +214,7 @@ def _pure(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any
             if name in ("real", "imag"):
                 return _call(f"torch.{name}", x)
     if op := pure_op(function):
-        return Call(op, args, kwargs)
+        return OpCall(op, args, kwargs)
     raise Ineligible(f"it calls {name}, which graphs do not support")
 
 
@@ -213,7 +230,7 @@ def _permutation(function: Any, rank: int, args: tuple[Any, ...], kwargs: dict[s
     return tuple(function(torch.empty(tuple(range(rank))), *args, **kwargs).shape)
 
 
-def _refuse_shapes_from_values(call: Call, name: str) -> None:
+def _refuse_shapes_from_values(call: OpCall, name: str) -> None:
     kind = call.op.kind
     rest = (call.args[1:], call.kwargs)
     if kind is Kind.FACTORY:
@@ -226,7 +243,8 @@ def _refuse_shapes_from_values(call: Call, name: str) -> None:
         suspects = []
     else:
         suspects = [tensor for tensor in tensors_in(rest) if tensor.dim() == 0 and not tensor.is_floating_point()]
-    if suspects or (name == "where" and len(call.args) + len(call.kwargs) == 1):
+    is_alone = len(call.args) + len(call.kwargs.keys() - {"output_size"}) == 1
+    if suspects or (name in ("where", "repeat_interleave") and is_alone):
         raise Ineligible(f"a shape or position depends on a tensor's value ({name})")
 
 
@@ -247,7 +265,7 @@ def _pair(value: Any) -> Any:
     return value if isinstance(value, str) else (value, value)
 
 
-def _linear(input: Tensor, weight: Tensor, bias: Any = None) -> Call:
+def _linear(input: Tensor, weight: Tensor, bias: Any = None) -> OpCall:
     return _call("linear", input, weight, bias)
 
 
@@ -259,27 +277,29 @@ def _conv2d(
     padding: Any = 0,
     dilation: Any = 1,
     groups: int = 1,
-) -> Call:
+) -> OpCall:
     return _call("conv2d", input, weight, bias, _pair(stride), _pair(padding), _pair(dilation), groups)
 
 
-def _group_norm(input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Call:
+def _group_norm(input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> OpCall:
     return _call("group_norm", input, num_groups, weight, bias, eps)
 
 
-def _layer_norm(input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Call:
+def _layer_norm(
+    input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> OpCall:
     return _call("layer_norm", input, normalized_shape, weight, bias, eps)
 
 
-def _silu(input: Tensor, inplace: bool = False) -> Call:
+def _silu(input: Tensor, inplace: bool = False) -> OpCall:
     return _call("silu", input)
 
 
-def _gelu(input: Tensor, approximate: str = "none") -> Call:
+def _gelu(input: Tensor, approximate: str = "none") -> OpCall:
     return _call("gelu", input, approximate)
 
 
-def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Call:
+def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> OpCall:
     if training and p > 0:
         raise Ineligible("it draws random numbers (dropout); call eval() first")
     return _call("cast", input, input.dtype, input.device)
@@ -294,7 +314,7 @@ def _attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Call:
+) -> OpCall:
     if dropout_p > 0:
         raise Ineligible("it draws random numbers (attention dropout); call eval() first")
     if enable_gqa and key.shape[-3] != query.shape[-3]:
@@ -302,16 +322,16 @@ def _attention(
     return _call("attention", query, key, value, attn_mask, is_causal, scale)
 
 
-def _as_complex(input: Tensor) -> Call:
+def _as_complex(input: Tensor) -> OpCall:
     return _call("as_complex", input)
 
 
-def _pad_sequence(sequences: Any, *how: Any) -> Call:
+def _pad_sequence(sequences: Any, *how: Any) -> OpCall:
     return _call("pad_sequence", list(sequences), *how)
 
 
 # Parameter names are torch's own, since callers may pass any of them by keyword.
-_SIGNATURES: dict[Any, Callable[..., Call]] = {
+_SIGNATURES: dict[Any, Callable[..., OpCall]] = {
     functional.linear: _linear,
     torch.conv2d: _conv2d,
     functional.group_norm: _group_norm,

@@ -1,7 +1,7 @@
 """Runs a model's code without its arithmetic, for as long as the layout of each result is known from an earlier run.
 
-Such a call is only logged, and gives a hollow tensor: one with the right layout and no values. Before anything can read
-a value, the log is run and the hollow tensors are filled. If a cached graph fills them first, it is never run.
+Such a call is only logged, and gives a lazy tensor: one with the right layout and no values. Before anything can read
+a value, the log is run and the lazy tensors are filled. If a cached graph fills them first, it is never run.
 """
 
 import hashlib
@@ -31,7 +31,7 @@ Layouts = dict[str, Any]  # by kind of call: VIEW, WRITE, or its result's shape,
 _DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 
 
-class _Hollow:
+class _Lazy:
     """Stands for a tensor in the log, without keeping it alive."""
 
     def __init__(self, tensor: Tensor, is_scratch: bool) -> None:
@@ -44,19 +44,22 @@ class _Hollow:
 class _Logged(NamedTuple):
     function: Any
     arguments: Any
-    results: list[_Hollow]
+    results: list[_Lazy]
     layout: Any
     ambient: Ambient
 
 
 class Deferral:
+    """Makes or logs the torch calls of one recording."""
+
     def __init__(self, known: Mapping[str, Any]) -> None:
         self.learned: Layouts = {}
         self.has_computed = False
-        self.error: BaseException | None = None  # of the log, after which hollow tensors stay hollow
+        self.is_dry = False  # no value matters, so no call is logged, and none that could raise for a value is made
+        self.error: BaseException | None = None  # of the log, after which lazy tensors stay lazy
         self._known = dict(known)
         self._log: list[_Logged] = []
-        self._hollow: dict[int, _Hollow] = {}
+        self._lazy: dict[int, _Lazy] = {}
 
     def run(self, function: Any, args: Any, kwargs: Any, *, is_scratch: bool, may_allocate: bool) -> Any:
         """`is_scratch`: nothing keeps the result. `may_allocate`: no C++ code is waiting to read or write it."""
@@ -65,6 +68,12 @@ class Deferral:
         ambient = Ambient.now()
         key = _key(function, args, kwargs, ambient)
         layout, operands = self._known.get(key or ""), list(tensors_in((args, kwargs)))
+        if self.is_dry and layout == WRITE:
+            return None if name_of(function) == "__setitem__" else args[0]
+        if self.is_dry and isinstance(layout, list):
+            return _allocate(layout) if _DTYPES[layout[2]].is_floating_point else _allocate(layout).zero_()
+        if layout and not _may_wait(function, args, kwargs):
+            layout = None
         if layout == VIEW:
             result = function(*args, **kwargs)
             if any(map(self._find, operands)) and not any(result is each for each in operands):
@@ -82,18 +91,20 @@ class Deferral:
         result = function(*args, **kwargs)
         found = _layout_of(function, kwargs, operands, result)
         self.has_computed |= found not in (None, VIEW)
-        if key and found and _may_wait(function, args, kwargs):
+        if key and found:
             self.learned[key] = found
         return result
 
     def catch_up(self) -> None:
         """Do the arithmetic."""
-        log, hollow = self._log, self._hollow
+        log, lazy = self._log, self._lazy
         self.forget()
+        if not log:
+            return
         try:
             for position, (function, arguments, results, layout, ambient) in enumerate(log):
                 self.has_computed |= layout != VIEW
-                used: list[_Hollow] = []
+                used: list[_Lazy] = []
                 result = ambient.call(function, *map_leaves(arguments, _values_into(used)))
                 for each, value in zip(results, tensors_in(result), strict=False):
                     each.value = _laid_out(value, layout) if isinstance(layout, list) else value
@@ -103,28 +114,29 @@ class Deferral:
         except BaseException as error:
             self.error = error
             raise
-        for each in hollow.values():
+        for each in lazy.values():
             if (tensor := each.tensor()) is not None and each.value is not None:
                 tensor.data = each.value
 
     def has_others_than(self, filled: Collection[Tensor]) -> bool:
-        """Whether a hollow tensor would be left if these were given their values."""
+        """Whether a lazy tensor would be left if these were given their values."""
         storages = {_storage(each) for each in filled}
-        alive = (each.tensor() for each in self._hollow.values() if not each.is_scratch)
+        alive = (each.tensor() for each in self._lazy.values() if not each.is_scratch)
         return any(each is not None and _storage(each) not in storages for each in alive)
 
-    def is_hollow(self, tensor: Tensor) -> bool:
+    def is_lazy(self, tensor: Tensor) -> bool:
         return self._find(tensor) is not None
 
-    def use_what_was_learned(self) -> None:
-        """Between pieces, of which a later one may equal an earlier one."""
+    def use_what_was_learned(self) -> Mapping[str, Any]:
+        """Between pieces, of which a later one may equal an earlier one. Returns all known layouts."""
         self._known.update(self.learned)
+        return self._known
 
     def forget(self) -> None:
-        self._log, self._hollow = [], {}
+        self._log, self._lazy = [], {}
 
-    def _find(self, tensor: Tensor) -> _Hollow | None:
-        found = self._hollow.get(id(tensor))
+    def _find(self, tensor: Tensor) -> _Lazy | None:
+        found = self._lazy.get(id(tensor))
         return found if found is not None and found.tensor() is tensor else None
 
     def _add(
@@ -133,15 +145,15 @@ class Deferral:
         def stand_in(value: Any) -> Any:
             if not isinstance(value, Tensor):
                 return value
-            if (hollow := self._find(value)) is None:
+            if (lazy := self._find(value)) is None:
                 return value.data  # another object, since which tensors are alive decides where a graph ends
-            hollow.last_use = len(self._log)
-            return hollow
+            lazy.last_use = len(self._log)
+            return lazy
 
         arguments, results = map_leaves((args, kwargs), stand_in), []
         for tensor in tensors_in(result):
-            self._hollow[id(tensor)] = hollow = _Hollow(tensor, is_scratch)
-            results.append(hollow)
+            self._lazy[id(tensor)] = lazy = _Lazy(tensor, is_scratch)
+            results.append(lazy)
         self._log.append(_Logged(function, arguments, results, layout, ambient))
 
 
@@ -159,9 +171,9 @@ def are_layouts(table: Any) -> bool:
         return False
 
 
-def _values_into(used: list[_Hollow]) -> Callable[[Any], Any]:
+def _values_into(used: list[_Lazy]) -> Callable[[Any], Any]:
     def value_of(each: Any) -> Any:
-        if not isinstance(each, _Hollow):
+        if not isinstance(each, _Lazy):
             return each
         used.append(each)
         return each.value

@@ -1,4 +1,4 @@
-"""What a call changes in the lists and dicts among its arguments, as a video VAE does to its cached frames."""
+"""What a call changes in the lists, dicts and objects among its arguments, as a video VAE does to its cached frames."""
 
 import operator
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ..graph.nodes import Ineligible
+from .structure import is_plain_class
 
 CHANGES_ITS_ARGUMENTS = "it changes a list or a dict that it is given"
 _WOULD_HOLD_BOTH = f"{CHANGES_ITS_ARGUMENTS}, and one graph would hold the old and new tensors at once"
@@ -14,6 +15,8 @@ Edits = dict[int, Any]  # the new contents, by the container's position among th
 
 
 class Containers:
+    """Those of one call, with their contents at its start."""
+
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._all = list(_containers_in((*args, *kwargs.values())))
         self._before = [each.copy() for each in self._all]
@@ -21,6 +24,11 @@ class Containers:
     def refuse_twins(self) -> None:
         if len(set(map(id, self._all))) < len(self._all):
             raise Ineligible(f"{CHANGES_ITS_ARGUMENTS}, and it is given one of them twice")
+
+    def refuse_in(self, result: Any) -> None:
+        """A graph would give a copy, where the caller may expect the very one."""
+        if not set(map(id, self._all)).isdisjoint(map(id, _containers_in(result))):
+            raise Ineligible("it returns a list or a dict that it is given")
 
     def refuse_tensors(self) -> None:
         if any(isinstance(item, Tensor) for each in self._all for item in _items(each)):
@@ -57,6 +65,8 @@ def _items(container: Any) -> list[Any]:
 
 
 def _containers_in(value: Any) -> Iterator[Any]:
+    if not isinstance(value, Tensor) and is_plain_class(type(value)):
+        value = vars(value)
     if isinstance(value, (list, dict)):
         yield value
     if isinstance(value, (tuple, list, dict)):

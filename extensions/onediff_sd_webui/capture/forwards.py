@@ -1,10 +1,13 @@
 """A stand-in for a module's `forward`, set on the instance so that classes, paths and state-dict keys stay."""
 
 from collections.abc import Callable
-from types import MethodType
+from types import CodeType, FrameType, MethodType
 from typing import Any
 
 from torch import nn
+
+_CALL = nn.Module._call_impl.__code__
+_CALLERS = frozenset(map(id, (_CALL, *(each for each in _CALL.co_consts if isinstance(each, CodeType)))))
 
 
 class StandIn:
@@ -26,6 +29,13 @@ class StandIn:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.__wrapped__(*args, **kwargs)
+
+    def shallow_copy_in(self, caller: FrameType) -> nn.Module | None:
+        """The calling module, if it got this with the original's attributes, as `DataParallel`'s replicas do."""
+        module: Any = caller.f_locals.get("self") if id(caller.f_code) in _CALLERS else None
+        if module is None or module is self.module or self.module is None or self.function is not None:
+            return None
+        return module if module._forward_hooks is self.module._forward_hooks else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copied or pickled module gets its own plain forward, and nothing that points at the original."""

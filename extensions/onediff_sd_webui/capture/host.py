@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..graph.nodes import LATENTS, TIMESTEP
 from .attention import AttentionSpan
+from .vouched import Vouched, Way, has_own_forward, is_quantised
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -57,8 +58,12 @@ def is_library(module_name: object) -> bool:
 
 
 class Host:
+    """The defaults suit a model that no program has wrapped or patched."""
+
     # Bookkeeping that the host keeps on modules, and that no computation reads.
-    ignored_attributes = frozenset({ATTRIBUTE, "_call_impl"})
+    ignored_attributes = frozenset({ATTRIBUTE, "_call_impl", "__getstate__"})
+    # The libraries whose registered ops give results that depend on their arguments alone.
+    op_libraries = frozenset({"_diffusers_flash_attn_3", "bitsandbytes", "comfy_kitchen", "torchao"})
     # Packages whose objects never change once a model is built.
     constant_packages: frozenset[str] = frozenset()
     # The names of the parameters through which a model gets its latents and its timestep, the likeliest first.
@@ -69,7 +74,7 @@ class Host:
     # Those through which a transformer gets what stays the same for all steps of an image.
     prompt_parameters: Sequence[str] = (
         *("encoder_hidden_states", "encoder_hidden_states_image", "context", "pooled_projections", "y"),
-        *("img_ids", "txt_ids", "guidance"),
+        *("ids", "img_ids", "txt_ids", "guidance"),
     )
     # Parameters with one of these in their name get something new on each step, which does not tell cond from uncond.
     per_step_words: Sequence[str] = ("control", "residual", "transformer_options")
@@ -78,13 +83,8 @@ class Host:
         """The host's state that can change the computation. Raises Ineligible when no graph may run."""
         return None
 
-    def graph_arguments(
-        self, module: nn.Module | None, args: Args, kwargs: Kwargs, has_holes: bool
-    ) -> tuple[Args, Kwargs]:
-        """Equivalent arguments for which a graph can stand, with each patch among them wrapped in a `Hole`.
-
-        They may lack the host's bookkeeping, unless a hole could read it.
-        """
+    def graph_arguments(self, module: nn.Module | None, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        """Equivalent arguments without the host's bookkeeping. Raises Patched if a patch among them may run."""
         return args, kwargs
 
     def trust(self, code: CodeType, namespace: dict[str, Any], model_packages: Collection[str]) -> Trust:
@@ -107,9 +107,13 @@ class Host:
         """Where the known wrappers of its `forward` keep the function that they call. A region goes beneath them."""
         return []
 
-    def fetches_weights(self, module: nn.Module) -> bool:
-        """Whether it unpacks or uploads weights on each call, and any replaced `forward` does nothing else."""
-        return False
+    def vouch_for(self, module: nn.Module) -> Vouched | None:
+        """If it unpacks, casts or fetches weights on each call, and any replaced `forward` does nothing else."""
+        return Vouched(Way.CALL) if is_quantised(module) and has_own_forward(module) else None
+
+    def patch_in(self, module: nn.Module) -> str | None:
+        """In words for the user: a patch that the host's own code would run in this module."""
+        return None
 
     def hook_stays_within_the_call(self, hook: Any) -> bool:
         """Whether all that this hook does shows in the region's result, so that a graph can stand for it."""

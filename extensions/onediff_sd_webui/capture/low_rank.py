@@ -1,77 +1,92 @@
 """LoRA layers as peft makes them. A graph sees a plain layer, and is given a copy of its weight with the LoRAs merged.
 
-So adapters, ranks and strengths are no part of any graph, and cost nothing on each step.
+So adapters, ranks and strengths are no part of any graph, and cost nothing on a step that does not change them.
 """
 
 import collections
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from types import CodeType, FrameType
+from collections.abc import Callable, Iterable, Mapping
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from ..graph.nodes import Ineligible, is_weight
-from .record import Recording
 
+STRENGTHS = "scaling"  # a layer's attribute, by adapter. No guard watches it, since each call reads it anew.
 _PEFT = "peft.tuners.lora.layer"
 _SHARE_OF_FREE_VRAM = 0.5
 
 
 class Update(NamedTuple):
-    """A weight gains `strength * up @ down`. The two are positions among the region's tensors."""
+    """A weight gains `strength * up @ down`. The two are slots among the region's tensors."""
 
     down: int
     up: int
-    strength: float
+    layer: Any
+    adapter: str
+
+    @property
+    def strength(self) -> float:
+        return float(self.layer.scaling[self.adapter])
 
 
-Updates = Mapping[int, tuple[Update, ...]]  # by the weight's position
+Updates = Mapping[int, tuple[Update, ...]]  # by the weight's slot
 
 
-def is_lora_forward(code: CodeType, namespace: dict[str, Any]) -> bool:
-    kinds = (namespace.get(name) for name in ("Linear", "Conv2d")) if namespace.get("__name__") == _PEFT else ()
-    return any(kind is not None and getattr(kind.forward, "__code__", None) is code for kind in kinds)
+def is_lora_layer(module: nn.Module) -> bool:
+    return STRENGTHS in vars(module) and isinstance(module, getattr(sys.modules.get(_PEFT), "LoraLayer", ()))
 
 
-class Collector:
-    """Notes, during a recording, what each LoRA layer adds at the moment of its call."""
+def uses_strengths(code: CodeType) -> bool:
+    """Such as the code behind diffusers' argument `scale`."""
+    return STRENGTHS in code.co_names and any("lora" in each.lower() for each in (*code.co_names, code.co_filename))
 
-    def __init__(self, slot_of: Callable[[Tensor], int | None], has_room: bool, is_hole: Callable[[Any], bool]) -> None:
+
+def state_of_loras(layers: Iterable[Any]) -> tuple[Any, ...]:
+    return tuple((*each.scaling.values(), *each.active_adapters, each.disable_adapters) for each in layers)
+
+
+class LoraCollector:
+    """Notes, during a recording, which LoRAs each weight is used with."""
+
+    def __init__(self, slot_of: Callable[[Tensor], int | None], has_room: Callable[[], bool]) -> None:
         self._updates: dict[int, tuple[Update, ...]] = {}
         self._calls: collections.Counter[int] = collections.Counter()
-        self._slot_of, self._has_room, self._is_hole = slot_of, has_room, is_hole
+        self._slot_of, self._has_room = slot_of, has_room
 
-    def updates_for(self, recording: Recording) -> Updates:
+    def updates_for(self, graph: fx.Graph, weight_slots: list[int]) -> Updates:
         """Those since the last piece."""
         updates, calls, self._updates, self._calls = self._updates, self._calls, {}, collections.Counter()
-        for slot, weight in zip(recording.weight_slots, filter(is_weight, recording.graph.nodes), strict=True):
+        for slot, weight in zip(weight_slots, filter(is_weight, graph.nodes), strict=True):
             if slot in updates and len(weight.users) > calls[slot]:
                 raise Ineligible("it uses a weight both with a LoRA and without it")
         return updates
 
-    def plain_call(self, frame: FrameType) -> tuple[Any, tuple[Any, ...]] | None:
-        """The torch call that stands for this forward. None where it must be recorded as it runs."""
-        given = frame.f_locals
-        layer, x = given["self"], given["x"]
-        base = layer.base_layer
-        if given.get("args") or given.get("kwargs") or layer.merged or layer.disable_adapters or not self._has_room:
+    def plain_call(self, layer: Any, x: Tensor) -> tuple[Any, tuple[Any, ...]] | None:
+        """The torch call that stands for the layer's. None if its LoRAs cannot be merged."""
+        base, peft = layer.base_layer, sys.modules[_PEFT]
+        if type(layer) not in (peft.Linear, peft.Conv2d) or not _is_plain(base):
             return None
-        if any(map(self._is_hole, layer.modules())):
+        if layer.merged and layer.disable_adapters:  # its call takes them out of the weight
             return None
-        names = [name for name in layer.active_adapters if name in layer.lora_A]
-        if not names or not _is_plain(base) or not all(_only_adds_a_product(layer, name) for name in names):
+        is_idle = layer.merged or layer.disable_adapters
+        names = [] if is_idle else [name for name in layer.active_adapters if name in layer.lora_A]
+        if names and not (self._has_room() and all(_only_adds_a_matmul(layer, name) for name in names)):
             return None
         found: list[Any] = [
-            (self._slot_of(layer.lora_A[name].weight), self._slot_of(layer.lora_B[name].weight), layer.scaling[name])
+            (self._slot_of(layer.lora_A[name].weight), self._slot_of(layer.lora_B[name].weight), layer, name)
             for name in names
         ]
         slot, updates = self._slot_of(base.weight), tuple(Update(*each) for each in found)
-        if slot is None or any(None in each for each in found) or self._updates.setdefault(slot, updates) != updates:
+        if slot is None or any(None in each for each in found):
             return None
-        self._calls[slot] += 1
+        if updates:
+            if self._updates.setdefault(slot, updates) != updates:
+                return None
+            self._calls[slot] += 1
         if isinstance(base, nn.Linear):
             return functional.linear, (x, base.weight, base.bias)
         return torch.conv2d, (x, base.weight, base.bias, base.stride, base.padding, base.dilation, base.groups)
@@ -82,7 +97,7 @@ def _is_plain(layer: nn.Module) -> bool:
     return type(layer) is nn.Linear or is_plain_conv
 
 
-def _only_adds_a_product(layer: Any, name: str) -> bool:
+def _only_adds_a_matmul(layer: Any, name: str) -> bool:
     """Unlike DoRA and the other variants."""
     down, up, dropout = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
     if layer.use_dora.get(name) or name in getattr(layer, "lora_variant", ()):
@@ -96,9 +111,8 @@ def _only_adds_a_product(layer: Any, name: str) -> bool:
     )
 
 
-def has_room_for_copies(modules: Sequence[nn.Module], held_bytes: int) -> bool:
-    kind = getattr(sys.modules.get(_PEFT), "LoraLayer", ())
-    layers: list[Any] = [each for each in modules if isinstance(each, kind)]
+def has_room_for_copies(modules: Iterable[Any], held_bytes: int) -> bool:
+    layers = filter(is_lora_layer, modules)
     weights = [each.base_layer.weight for each in layers if not each.merged and _is_plain(each.base_layer)]
     if not weights or not weights[0].is_cuda:
         return True

@@ -1,56 +1,117 @@
-"""Finds the layers that other code has patched. A hook or a replaced forward must run on every call."""
+"""Finds the layers that other code has patched. No graph spans one, so that code meets the model's own Python."""
 
 import functools
 import inspect
 import types
-from collections.abc import Collection
-from typing import Any
+import weakref
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
+from ..graph.nodes import Ineligible
+from . import bytecode
 from .forwards import is_own_forward, without_stand_ins
-from .host import Host, Trust
-from .snapshot import HOOK_TABLES
+from .host import Host, Trust, package_of
+from .vouched import HOOK_TABLES, Way
 
-_PLAIN_WEIGHTS = (nn.Parameter, Tensor, type(None))
+UNDER_TORCH_COMPILE = "torch.compile runs it"
+_FETCHED_AS_A_WHOLE = "its weights are fetched a block at a time"
 
 
-def patch_on(host: Host, module: nn.Module, packages: Collection[str], *, is_root: bool) -> str | None:
-    """In words for the user. The hooks and the `forward` of a region's own module lie outside it."""
-    for table in () if is_root else HOOK_TABLES:
-        for hook in vars(module)[table].values():
-            if not host.hook_stays_within_the_call(hook):
-                return f"it has a hook ({describe_callable(host, hook)})"
-    # Extensions replace the `_forward` behind ldm's checkpointing as often as `forward` itself.
-    for name in ("forward", "_forward"):
-        method, own = getattr(type(module), name, None), vars(module).get(name)
+class Patched(Ineligible):
+    """The region is divided: its own Python runs, and graphs answer for the layers that this calls."""
+
+    def __init__(
+        self, cause: str, layers: Mapping[str, str] | None = None, persists: Callable[[], bool] | None = None
+    ) -> None:
+        super().__init__(cause)
+        self.layers = layers or {}  # the causes to tell the user, by path within the region
+        self.persists = persists  # a quick check, which spares the guards; without one, only this kind of call is meant
+
+
+class _Sighting(NamedTuple):
+    cause: str
+    caller: tuple[types.CodeType, dict[str, Any]]  # the code that called the foreign code, and its globals
+    surroundings: list[Any]
+
+
+class PatchFinder:
+    """One for all regions of a model, so that foreign code which a recording has met is not run into again."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._sightings: weakref.WeakKeyDictionary[nn.Module, _Sighting] = weakref.WeakKeyDictionary()
+
+    def refuse_any(self, modules: Iterable[tuple[str, nn.Module]], root: nn.Module | None) -> None:
+        """`modules` come with their paths. The hooks and the `forward` of `root` lie outside the region."""
+        modules = list(modules)
+        packages = packages_of(module for _, module in modules)
+        checks = {path: functools.partial(self.cause_in, each, packages, each is root) for path, each in modules}
+        if found := {path: cause for path, check in checks.items() if (cause := check())}:
+            told = {path: cause for path, cause in found.items() if cause != _FETCHED_AS_A_WHOLE}
+            path, cause = next(iter((told or found).items()))
+            check = checks[path]
+            raise Patched(cause, told, lambda: check() is not None)
+
+    def note(self, module: nn.Module, cause: str, caller: types.FrameType) -> None:
+        """Foreign code ran in it. It counts as patched until something around that call is replaced."""
+        site = caller.f_code, caller.f_globals
+        self._sightings[module] = _Sighting(cause, site, self._surroundings(module, *site))
+
+    def knows(self, module: nn.Module) -> bool:
+        return module in self._sightings
+
+    def cause_in(self, module: nn.Module, packages: Collection[str], is_root: bool = False) -> str | None:
+        """In words for the user."""
+        host, attributes = self._host, vars(module)
+        for table in () if is_root else HOOK_TABLES:
+            for hook in attributes[table].values():
+                if not host.hook_stays_within_the_call(hook):
+                    return f"it has a hook ({describe_callable(host, hook)})"
+        if attributes.get("_compiled_call_impl") and not is_root:
+            return UNDER_TORCH_COMPILE
+        # Extensions replace the `_forward` behind ldm's checkpointing as often as `forward` itself.
+        for name in ("forward", "_forward"):
+            if cause := self._cause_in_method(module, name, packages, is_root):
+                return cause
+        if self._sightings and (seen := self._sightings.get(module)):
+            if seen.surroundings == self._surroundings(module, *seen.caller):
+                return seen.cause
+            del self._sightings[module]
+        kind: Any = type(module)
+        return "it keeps its results in a cache of its own" if _keeps_a_cache(kind) else host.patch_in(module)
+
+    def _cause_in_method(self, module: nn.Module, name: str, packages: Collection[str], is_root: bool) -> str | None:
+        host, method, own = self._host, getattr(type(module), name, None), vars(module).get(name)
         if not isinstance(method, types.FunctionType):
-            continue
+            return None
         if host.trust(method.__code__, method.__globals__, packages) is Trust.FOREIGN:
             return f"other code runs in it ({describe_callable(host, method)})"
         if own is None or (is_root and name == "forward") or is_own_forward(module, own, name):
-            continue
-        if not host.wraps_without_effect(module, own):
-            return f"its forward was replaced ({describe_callable(host, own)})"
-    kind: Any = type(module)
-    return None if is_root or not _keeps_a_cache(kind) else "it keeps its results in a cache of its own"
+            return None
+        if name == "forward" and (vouched := host.vouch_for(module)):
+            return _FETCHED_AS_A_WHOLE if vouched.way is Way.AROUND else None
+        is_idle = host.wraps_without_effect(module, own)
+        return None if is_idle else f"its forward was replaced ({describe_callable(host, own)})"
+
+    def _surroundings(self, module: nn.Module, code: types.CodeType, namespace: dict[str, Any]) -> list[Any]:
+        """The kinds of callable that the module and its class hold, and that the code names."""
+        unread = self._host.ignored_attributes
+        held = [value for name, value in vars(module).items() if name != "forward" and name not in unread]
+        held += vars(type(module)).values()
+        for first, *others in bytecode.global_chains(code):
+            held.append(namespace.get(first))
+            for name in others:
+                held.append(inspect.getattr_static(held[-1], name, None))
+        callables = map(innermost, filter(callable, held))
+        return [self._host.token(), *(getattr(each, "__code__", type(each)) for each in callables)]
 
 
-def is_packed(host: Host, module: nn.Module, is_offloaded: bool) -> bool:
-    """Whether it is a layer whose own code must unpack or fetch its weight. Such code changes nothing outside it.
-
-    `is_offloaded`: so is a module around it.
-    """
-    attributes = vars(module)
-    if any(attributes[table] for table in HOOK_TABLES):
-        return False
-    if (base := attributes["_modules"].get("base_layer")) is not None:  # peft's, whose merged copy would not fit
-        return is_offloaded or is_packed(host, base, False)
-    if host.fetches_weights(module):
-        return True
-    weights = attributes["_parameters"].values()
-    is_a_layer = not attributes["_modules"] and is_own_forward(module, attributes.get("forward") or module.forward)
-    return any(type(each) not in _PLAIN_WEIGHTS for each in weights) and is_a_layer
+def packages_of(modules: Iterable[nn.Module]) -> set[str]:
+    """Those whose code is the model's own."""
+    kinds = {kind for each in set(map(type, modules)) for kind in each.__mro__ if issubclass(kind, nn.Module)}
+    return {package_of(kind.__module__) for kind in kinds}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -60,12 +121,6 @@ def _keeps_a_cache(kind: Any) -> bool:
     decorated = [each for each in members if isinstance(each, types.FunctionType) and hasattr(each, "__wrapped__")]
     cells = (cell for each in decorated for cell in each.__closure__ or ())
     return any(hasattr(each, "cache_info") for each in (*members, *(cell.cell_contents for cell in cells)))
-
-
-def helpers_of(module: nn.Module) -> list[Any]:
-    """The kinds of callable that it holds, such as its attention processor."""
-    held = (innermost(value) for name, value in vars(module).items() if callable(value) and name != "_call_impl")
-    return [getattr(each, "__code__", type(each)) for each in held]
 
 
 def innermost(function: Any) -> Any:

@@ -6,65 +6,83 @@ import enum
 import numbers
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..graph.nodes import Ineligible
-from .holes import Hole
+from .host import is_library
 
 PLAIN_TYPES = frozenset(
     {bool, int, float, complex, str, bytes, type(None), type(...), range}
     | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size}
 )
-_TENSOR, _OBJECT = "tensor", "object"
+_TENSOR, _OPAQUE = "tensor", "opaque"
+_DEEPEST = 24
 Outline = Any
 
 
-def flatten(
-    value: Any, objects: list[Any] | None = None, *, with_modules: bool = False
-) -> tuple[list[Tensor], Outline]:
+def flatten(value: Any, objects: list[Any] | None = None) -> tuple[list[Tensor], Outline]:
     """A tensor that stands in several places is listed once, since code may ask whether two arguments are one.
 
-    If `objects` is given, it gets the things that a graph can only hand on to a hole: generators, patches and ids.
+    With `objects`, it also takes plain objects, closures, generators and ids, and lists them there.
     """
     tensors: dict[int, tuple[int, Tensor]] = {}
-    opaque = (
-        ()
-        if objects is None
-        else (Hole, torch.Generator, uuid.UUID, *([nn.Module, FunctionType] if with_modules else []))
-    )
-    outline = _outline(value, tensors, [] if objects is None else objects, opaque)
+    outline = _outline(value, tensors, objects, 0)
     return [tensor for _, tensor in tensors.values()], outline
 
 
-def _outline(value: Any, tensors: dict[int, tuple[int, Tensor]], objects: list[Any], opaque: Any) -> Outline:
-    kind, keys = type(value), None
-    if kind in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_nested:
-        return _TENSOR, tensors.setdefault(id(value), (len(tensors), value))[0]
-    if kind in PLAIN_TYPES or isinstance(value, enum.Enum) or is_numpy_number(value):
+def _outline(value: Any, tensors: dict[int, tuple[int, Tensor]], objects: list[Any] | None, depth: int) -> Outline:
+    kind = type(value)
+    if kind in PLAIN_TYPES:
         return kind, value
-    if isinstance(value, opaque):
-        objects.append(value)
-        return _OBJECT, (len(objects) - 1, value.device if isinstance(value, torch.Generator) else None)
-    if kind in (tuple, list) or (isinstance(value, tuple) and (hasattr(kind, "_fields") or hasattr(kind, "n_fields"))):
+    if (kind is Tensor or kind is nn.Parameter) and value.layout is torch.strided and not value.is_nested:
+        return _TENSOR, tensors.setdefault(id(value), (len(tensors), value))[0]
+    keys: Any = None
+    if depth > _DEEPEST:
+        raise Ineligible("it takes or returns something that holds itself, or is nested too deeply")
+    if kind is tuple or kind is list:
+        items: Any = value
+    elif kind is dict or kind is collections.OrderedDict:
+        keys, items = tuple(value), value.values()
+    elif isinstance(value, enum.Enum) or is_numpy_number(value):
+        return kind, value
+    elif isinstance(value, tuple) and (hasattr(kind, "_fields") or hasattr(kind, "n_fields")):
         items = value
     elif kind is slice:
         items = value.start, value.stop, value.step
-    elif kind in (dict, collections.OrderedDict):
-        keys, items = tuple(value), value.values()
+    elif objects is not None and isinstance(value, (torch.Generator, uuid.UUID)):  # only a graph break can use these
+        objects.append(value)
+        return _OPAQUE, (len(objects) - 1, getattr(value, "device", None))
+    elif objects is not None and kind is FunctionType:
+        objects.append(value)
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        keys, items = (
+            (value.__code__, id(value.__globals__)),
+            (value.__defaults__, value.__kwdefaults__, vars(value), *cells),
+        )
+    elif objects is not None and is_plain_class(kind):
+        objects.append(value)
+        keys, items = tuple(vars(value)), vars(value).values()
     elif dataclasses.is_dataclass(kind) and _is_made_of_its_fields(value):
         keys = tuple(field.name for field in dataclasses.fields(value))
         items = [getattr(value, name) for name in keys]
     else:
         raise Ineligible(f"it takes or returns a {kind.__name__}, which is not a plain tensor, value or container")
-    return kind, keys, tuple(_outline(item, tensors, objects, opaque) for item in items)
+    return kind, keys, tuple([_outline(item, tensors, objects, depth + 1) for item in items])
+
+
+def is_plain_class(kind: type) -> bool:
+    """Whether the attributes are all that its objects hold."""
+    own = kind.__mro__[:-1]
+    is_bare = all(not is_library(each.__module__) and "__slots__" not in vars(each) for each in own)
+    return kind is SimpleNamespace or (is_bare and kind.__new__ is object.__new__ and bool(kind.__dictoffset__))
 
 
 def layouts_of(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
-    return tuple((each.shape, each.stride(), each.dtype, each.device) for each in tensors)
+    return tuple([(each.shape, each.stride(), each.dtype, each.device) for each in tensors])
 
 
 def empty_in(layout: Any) -> Tensor:
@@ -83,7 +101,7 @@ def _is_made_of_its_fields(value: Any) -> bool:
 def rebuild(outline: Outline, tensors: Sequence[Tensor], objects: Sequence[Any] = ()) -> Any:
     if len(outline) == 2:
         kind, content = outline
-        return tensors[content] if kind is _TENSOR else objects[content[0]] if kind is _OBJECT else content
+        return tensors[content] if kind is _TENSOR else objects[content[0]] if kind is _OPAQUE else content
     kind, keys, outlines = outline
     items: Iterator[Any] = (rebuild(each, tensors, objects) for each in outlines)
     if keys is None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from .host import Args, Kwargs
 
 _LOOKS_AT_ITS_FRAME = frozenset({"locals", "vars", "eval", "exec", "currentframe", "_getframe"})
+_parameters_of = functools.lru_cache(maxsize=1024)(inspect.getargs)
 
 
 def without_unused(function: Any, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
@@ -20,7 +21,7 @@ def without_unused(function: Any, args: Args, kwargs: Kwargs) -> tuple[Args, Kwa
         return args, kwargs
     by_position = code.co_varnames[isinstance(function, MethodType) : code.co_argcount]
     by_name = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    _, _, other_keywords = inspect.getargs(code)
+    _, _, other_keywords = _parameters_of(code)
 
     def kept(name: str | None, value: Any) -> Any:
         return None if name in unused and not isinstance(value, Tensor) else value
@@ -37,5 +38,5 @@ def _unused_parameters(code: CodeType) -> frozenset[str]:
     for each in dis.get_instructions(code):
         if "FAST" in each.opname:
             used.update(each.argval if isinstance(each.argval, tuple) else [each.argval])
-    named, _, other_keywords = inspect.getargs(code)
+    named, _, other_keywords = _parameters_of(code)
     return frozenset(filter(None, [*named, other_keywords])) - used

@@ -1,8 +1,10 @@
 """Which node each of a recorded call's tensors stands for, and what is handed from one piece to the next.
 
-Holes cut a recording into pieces. A tensor that is alive at a cut gets a place, by which what follows finds it.
+Graph breaks cut a recording into pieces. A tensor that is alive at a cut gets a slot, by which what follows finds it.
 """
 
+import collections
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,11 +17,13 @@ from ..graph.nodes import INPUT, WEIGHT, Ineligible, Spec, add_call, add_placeho
 
 # Owners of memory from before this piece, beside the call's inputs and the weights.
 PRIVATE = "private"  # an earlier piece made it, and nothing else can see it
-SHARED = "shared"  # a hole has seen it, or it has several views
+SHARED = "shared"  # the op at a graph break has seen it, or it has several views
 
 
 class View(NamedTuple):
-    base: int  # a place
+    """A tensor that shares the memory of the one in another slot."""
+
+    base: int  # a slot
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
@@ -29,90 +33,96 @@ class View(NamedTuple):
 
 
 @dataclass(eq=False)
-class Memory:
+class Storage:
     """The storage that a tensor shares with its views."""
 
     owner: str | None
     writes: int = 0
-    place: int = -1  # these three are its first tensor's
+    slot: int = -1  # these three are its first tensor's
     strides: tuple[int, ...] = ()
     offset: int = 0
 
 
 @dataclass(eq=False)
 class Value:
+    """A tensor of the recorded call, and the node that gives its present contents."""
+
     tensor: weakref.ref[Tensor]  # weak, because all of a step's intermediates together take many gigabytes
     node: fx.Node
-    memory: Memory
+    storage: Storage
     writes: int
     part_of: tuple["Value", Any] | None = None  # the value that it is a slice of, and the index
 
 
 @dataclass
 class Handover:
-    """What a piece leaves behind: its graph's results take the next places, and then its views do."""
+    """What a piece leaves behind: its graph's results take the slots from `first` on, and then its views do."""
 
+    first: int
     views: list[View] = field(default_factory=list)
     dropped: list[int] = field(default_factory=list)
 
-    def apply(self, places: list[Any], results: Sequence[Tensor]) -> None:
-        places += results
-        places += [view.of(places[view.base]) for view in self.views]
-        for place in self.dropped:
-            places[place] = None
+    def apply(self, slots: dict[int, Tensor], results: Sequence[Tensor]) -> None:
+        slots.update(enumerate(results, self.first))
+        for slot, view in enumerate(self.views, self.first + len(results)):
+            slots[slot] = view.of(slots[view.base])
+        for slot in self.dropped:
+            slots.pop(slot, None)
 
 
-class Places:
+class Slots:
+    """Numbers the tensors that outlive a piece, beginning with the call's inputs. It holds them weakly."""
+
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         self.count = 0
         self.owners: dict[int, str] = {}
-        self._tensors: dict[int, weakref.ref[Tensor] | None] = {}  # by place
+        self._tensors: dict[int, weakref.ref[Tensor] | None] = {}  # by slot
         self._by_id: dict[int, int] = {}
         for tensor in inputs:
             self.add(tensor, INPUT)
 
     def add(self, tensor: Tensor | None, owner: str) -> int:
-        place, self.count = self.count, self.count + 1
-        self.owners[place], self._tensors[place] = owner, None if tensor is None else weakref.ref(tensor)
-        self._by_id[id(tensor)] = place
-        return place
+        slot, self.count = self.count, self.count + 1
+        self.owners[slot], self._tensors[slot] = owner, None if tensor is None else weakref.ref(tensor)
+        self._by_id[id(tensor)] = slot
+        return slot
 
     def find(self, tensor: Tensor) -> int | None:
-        place = self._by_id.get(id(tensor), -1)
-        return place if self.tensor_at(place) is tensor else None
+        slot = self._by_id.get(id(tensor), -1)
+        return slot if self.tensor_at(slot) is tensor else None
 
-    def tensor_at(self, place: int) -> Tensor | None:
-        reference = self._tensors.get(place)
+    def tensor_at(self, slot: int) -> Tensor | None:
+        reference = self._tensors.get(slot)
         return None if reference is None else reference()
 
-    def share(self, place: int) -> None:
-        if self.owners[place] == PRIVATE:
-            self.owners[place] = SHARED
+    def share(self, slot: int) -> None:
+        if self.owners[slot] == PRIVATE:
+            self.owners[slot] = SHARED
 
     def alive(self) -> dict[int, Tensor]:
-        return {place: tensor for place in self._tensors if (tensor := self.tensor_at(place)) is not None}
+        return {slot: tensor for slot in self._tensors if (tensor := self.tensor_at(slot)) is not None}
 
     def drop_dead(self) -> list[int]:
-        dead = [place for place in self._tensors if (one := self.tensor_at(place)) is None or self.find(one) != place]
-        for place in dead:
-            del self._tensors[place]
+        dead = [slot for slot in self._tensors if (one := self.tensor_at(slot)) is None or self.find(one) != slot]
+        for slot in dead:
+            del self._tensors[slot]
         return dead
 
 
 class Values:
-    """Those of one piece."""
+    """Those of one piece, and its graph."""
 
-    def __init__(self, places: Places, find_weight: Callable[[Tensor], int | None]) -> None:
+    def __init__(self, slots: Slots, find_weight: Callable[[Tensor], int | None]) -> None:
         self.graph = fx.Graph()
-        self.input_places: list[int] = []
+        self.input_slots: list[int] = []
         self.inputs: list[Tensor] = []
         self.weights: dict[fx.Node, Tensor] = {}
         self._weight_slots: dict[fx.Node, int] = {}
         self._input_nodes: list[fx.Node] = []
-        self._places, self._find_weight = places, find_weight
+        self._slots, self._find_weight = slots, find_weight
         self._by_id: dict[int, Value] = {}
         self._made: list[Value] = []
-        self._first: dict[Memory, Value] = {}
+        self._first: dict[Storage, Value] = {}
 
     def known(self, tensor: Any) -> Value | None:
         value = self._by_id.get(id(tensor))
@@ -121,12 +131,12 @@ class Values:
     def of(self, tensor: Tensor) -> Value:
         if value := self.known(tensor):
             return value
-        if (place := self._places.find(tensor)) is not None:
+        if (slot := self._slots.find(tensor)) is not None:
             self._input_nodes.append(add_placeholder(self.graph, INPUT, Spec.of(tensor)))
-            self.input_places.append(place)
-            owner = self._places.owners[place]
+            self.input_slots.append(slot)
+            owner = self._slots.owners[slot]
             self.inputs.append(tensor if owner == INPUT else tensor.data)  # which does not keep it alive
-            return self._register(tensor, self._input_nodes[-1], Memory(owner, place=place))
+            return self._register(tensor, self._input_nodes[-1], Storage(owner, slot=slot))
         slot = self._find_weight(tensor)
         if slot is None:
             raise Ineligible(f"it uses a tensor of shape {tuple(tensor.shape)} that is neither an input nor a weight")
@@ -134,79 +144,91 @@ class Values:
             raise Ineligible(f"one of its weights is not a plain tensor ({type(tensor).__name__}, {tensor.layout})")
         node = add_placeholder(self.graph, WEIGHT, Spec.of(tensor))
         self._weight_slots[node], self.weights[node] = slot, tensor
-        return self._register(tensor, node, Memory(WEIGHT))
+        return self._register(tensor, node, Storage(WEIGHT))
 
     def node(self, tensor: Tensor) -> fx.Node:
         value = self.of(tensor)
-        if value.writes != value.memory.writes:
+        if value.writes != value.storage.writes:
             raise Ineligible("it writes to a tensor through one view and reads it through another")
         return value.node
 
     def owner_of(self, tensor: Tensor) -> str | None:
         if value := self.known(tensor):
-            return value.memory.owner
-        place = self._places.find(tensor)
-        return WEIGHT if place is None else self._places.owners[place]
+            return value.storage.owner
+        slot = self._slots.find(tensor)
+        return WEIGHT if slot is None else self._slots.owners[slot]
 
-    def bind(self, tensor: Tensor, node: fx.Node, memory: Memory | None = None) -> Value:
-        self._made.append(self._register(tensor, node, memory or Memory(None)))
+    def bind(self, tensor: Tensor, node: fx.Node, storage: Storage | None = None) -> Value:
+        self._made.append(self._register(tensor, node, storage or Storage(None)))
         return self._made[-1]
 
-    def _register(self, tensor: Tensor, node: fx.Node, memory: Memory) -> Value:
-        self._by_id[id(tensor)] = value = Value(weakref.ref(tensor), node, memory, memory.writes)
-        if self._first.setdefault(memory, value) is value:
-            memory.strides, memory.offset = tensor.stride(), int(tensor.storage_offset())
+    def _register(self, tensor: Tensor, node: fx.Node, storage: Storage) -> Value:
+        self._by_id[id(tensor)] = value = Value(weakref.ref(tensor), node, storage, storage.writes)
+        if self._first.setdefault(storage, value) is value:
+            storage.strides, storage.offset = tensor.stride(), int(tensor.storage_offset())
         return value
 
     def preserve(self, tensor: Tensor) -> None:
         """Before a write to one of this piece's inputs, which its graph has yet to read."""
-        memory = self.of(tensor).memory
-        if memory.owner in (PRIVATE, SHARED):
-            position = self.input_places.index(memory.place)
+        storage = self.of(tensor).storage
+        if storage.owner in (PRIVATE, SHARED):
+            position = self.input_slots.index(storage.slot)
             self.inputs[position] = self.inputs[position].clone()
 
     def adopt(self, tensor: Tensor) -> None:
         """Its private memory becomes this piece's own, so that a write to it can be a pure op."""
         self.preserve(tensor)
-        memory = self.of(tensor).memory
-        memory.owner = None
-        self._made.append(self._first[memory])
+        storage = self.of(tensor).storage
+        storage.owner = None
+        self._made.append(self._first[storage])
 
     def write(self, value: Value, node: fx.Node) -> None:
         """What it is a slice of gets a new value too. Every other view of its memory becomes unusable."""
-        writes, value.memory.writes = value.memory.writes, value.memory.writes + 1
+        writes, value.storage.writes = value.storage.writes, value.storage.writes + 1
         value.node, value.writes = node, writes + 1
         while value.part_of and value.part_of[0].writes == writes:
             whole, index = value.part_of
             whole.node = add_call(self.graph, "with_item", spec(whole.node), whole.node, index, value.node)
             value, whole.writes = whole, writes + 1
 
-    def hand_over(self) -> tuple[list[tuple[fx.Node, tuple[int, ...]]], list[Callable[[], Tensor]], Handover]:
-        """Gives places to the tensors that are alive. Returns each result with its strides, and how to get eager's.
+    def hand_over(
+        self, results: Sequence[Tensor] | None = None
+    ) -> tuple[list[tuple[fx.Node, tuple[int, ...]]], list[Callable[[], Tensor]], Handover]:
+        """Gives slots to the call's `results`, or else to all tensors that are alive.
 
-        Only the first tensor of each memory is a result. The others stay views of it, since a hole may write to one.
+        Returns the graph's results with their strides, and how to get eager's. Views stay views.
         """
-        alive = [(value, tensor) for value in self._made if (tensor := value.tensor()) is not None]
-        results, eagers, handover = [], [], Handover()
-        for memory, member in {value.memory: tensor for value, tensor in alive}.items():
-            first = self._first[memory]
-            if memory.owner == WEIGHT or first.writes != memory.writes:
-                raise Ineligible("a view of a weight, or of a tensor that it wrote to, is in use across a patch")
-            if memory.owner is None:
-                memory.place = self._places.add(first.tensor(), PRIVATE)
-                results.append((first.node, memory.strides))
-                eagers.append(_whole_of(member, spec(first.node).shape, memory))
+        if results is None:
+            alive = [(value, tensor) for value in self._made if (tensor := value.tensor()) is not None]
+        else:
+            made = set(self._made)
+            alive = [(self.of(x), x) for x in results if self.known(x) in made or self._slots.find(x) is None]
+        members = collections.Counter(value.storage for value, _ in alive)
+        outputs, eagers, views, handover = [], [], list[tuple[Storage, Tensor]](), Handover(self._slots.count)
         for value, tensor in alive:
-            memory, first = value.memory, self._first[value.memory]
+            storage, first = value.storage, self._first[value.storage]
+            if results is not None and storage.owner is None and members[storage] == 1:
+                self._slots.add(tensor, PRIVATE)
+                outputs.append((self.node(tensor), torch.empty_like(tensor).stride()))
+                eagers.append(tensor.detach)
+                continue
+            if storage.owner == WEIGHT or first.writes != storage.writes or tensor.dtype != spec(first.node).dtype:
+                raise Ineligible("it hands on a weight, or a view of a complex tensor or of one that it wrote to")
+            if storage.owner is None and members.pop(storage, 0):
+                storage.slot = self._slots.add(first.tensor(), PRIVATE)
+                outputs.append((first.node, storage.strides))
+                eagers.append(
+                    functools.partial(tensor.as_strided, spec(first.node).shape, storage.strides, storage.offset)
+                )
             if value is not first:
-                if tensor.dtype != spec(first.node).dtype:
-                    raise Ineligible("a part of a complex tensor is in use across a patch")
-                offset = int(tensor.storage_offset()) - memory.offset
-                handover.views.append(View(memory.place, tuple(tensor.shape), tensor.stride(), offset))
-                self._places.add(tensor, INPUT if memory.owner == INPUT else SHARED)
-                self._places.share(memory.place)
-        handover.dropped = self._places.drop_dead()
-        return results, eagers, handover
+                views.append((storage, tensor))
+        for storage, tensor in views:
+            offset = int(tensor.storage_offset()) - storage.offset
+            handover.views.append(View(storage.slot, tuple(tensor.shape), tensor.stride(), offset))
+            self._slots.add(tensor, INPUT if storage.owner == INPUT else SHARED)
+            self._slots.share(storage.slot)
+        handover.dropped = self._slots.drop_dead()
+        return outputs, eagers, handover
 
     def close(self, results: Sequence[tuple[fx.Node, tuple[int, ...]]]) -> list[int]:
         """Ends the graph, with the inputs first and then the weights. Returns those weights' slots."""
@@ -233,7 +255,3 @@ class Values:
         while is_call(node, "cast"):
             node = node.args[0]
         return self.weights.get(node)
-
-
-def _whole_of(member: Tensor, shape: tuple[int, ...], memory: Memory) -> Callable[[], Tensor]:
-    return lambda: member.as_strided(shape, memory.strides, memory.offset)

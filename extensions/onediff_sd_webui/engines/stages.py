@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import fx
 
-from ..graph.nodes import PROMPT, inputs_of, is_call, placeholders, results_of, spec
+from ..graph.nodes import PROMPT, calls_host, inputs_of, is_call, placeholders, results_of, spec
 from ..graph.ops import Kind
 
 _LARGEST_KEPT_CONSTANT = 1 << 16  # elements
@@ -58,7 +58,8 @@ def _closure(calls: Sequence[fx.Node], known: set[fx.Node], admits: Callable[[fx
     """The admitted calls that read only `known` nodes and each other, in order."""
     found: dict[fx.Node, None] = {}
     for node in calls:
-        if all(source in known or source in found for source in node.all_input_nodes) and admits(node):
+        is_ready = all(source in known or source in found for source in node.all_input_nodes)
+        if is_ready and not calls_host(node) and admits(node):
             found[node] = None
     return found
 

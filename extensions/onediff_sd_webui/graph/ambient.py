@@ -10,15 +10,11 @@ from typing import Any, NamedTuple
 import torch
 
 if hasattr(torch, "get_autocast_dtype"):  # from torch 2.4
+    _AUTOCAST_KINDS = list(filter(torch.amp.autocast_mode.is_autocast_available, ("cuda", "cpu", "mps", "xpu")))
 
     def autocast_state() -> dict[str, torch.dtype]:
         """The low precision of each device type on which autocast is on."""
-        kinds = ("cuda", "cpu", "mps", "xpu")
-        return {
-            kind: torch.get_autocast_dtype(kind)
-            for kind in kinds
-            if torch.amp.autocast_mode.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-        }
+        return {kind: torch.get_autocast_dtype(kind) for kind in filter(torch.is_autocast_enabled, _AUTOCAST_KINDS)}
 
 else:
 
@@ -31,9 +27,18 @@ else:
         return state
 
 
-@contextlib.contextmanager
-def plain_torch() -> Iterator[None]:
+# Dynamo makes this true in the code that it traces.
+is_traced_by_dynamo: Callable[[], bool] = getattr(torch.compiler, "is_dynamo_compiling", torch._utils.is_compiling)
+_NO_CHANGE = contextlib.nullcontext()
+
+
+def plain_torch() -> contextlib.AbstractContextManager[None]:
     """No gradients and no autocast: a graph spells out its own casts."""
+    return _switched_off() if torch.is_grad_enabled() or autocast_state() else _NO_CHANGE
+
+
+@contextlib.contextmanager
+def _switched_off() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.no_grad())
         for device_type in autocast_state():
@@ -42,6 +47,8 @@ def plain_torch() -> Iterator[None]:
 
 
 class Ambient(NamedTuple):
+    """The modes of torch that a call ran under."""
+
     autocast: dict[str, torch.dtype]
     gradients: bool
     inference: bool

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from .ops import OPS, Op
+from .ops import OPS, Kind, Op
 
 # Of placeholders. A prompt is an input that is likely to stay the same from step to step.
 INPUT, LATENTS, TIMESTEP, PROMPT, WEIGHT = ROLES = ("input", "latents", "timestep", "prompt", "weight")
@@ -54,6 +54,11 @@ def is_call(value: Any, *names: str) -> bool:
     """Whether `value` is a call of one of these ops. `torch.add` and `Tensor.add` both answer to "add"."""
     op = op_of(value)
     return op is not None and op.__name__ in names
+
+
+def calls_host(value: Any) -> bool:
+    op = op_of(value)
+    return op is not None and op.kind is Kind.HOST
 
 
 def is_weight(value: Any) -> bool:
@@ -110,9 +115,9 @@ def bypass(node: fx.Node, replacement: fx.Node) -> None:
 
 
 def drop_unused(graph: fx.Graph) -> None:
-    """Every op is pure, so a call that nothing reads can go."""
+    """A pure call that nothing reads can go."""
     for node in reversed(list(graph.nodes)):
-        if node.op == "call_function" and not node.users:
+        if node.op == "call_function" and not node.users and not calls_host(node):
             graph.erase_node(node)
 
 

@@ -1,4 +1,4 @@
-"""The ops that a graph may call. Each is pure, and its result's shape never depends on a tensor's value."""
+"""The ops that a graph may call. All but the host's are pure, and no result's shape depends on a tensor's value."""
 
 import enum
 import functools
@@ -22,8 +22,10 @@ class Kind(enum.Enum):
     INDEX = enum.auto()  # takes integer tensors as positions
     FACTORY = enum.auto()  # takes no tensor
     DERIVED = enum.auto()  # takes only weights, after any inputs; the runtime may keep the result between calls
+    HOST = enum.auto()  # calls the host, and is not pure: it runs once for each call, in its order
 
 
+SMALLEST_POOLED = 1 << 20  # bytes; the CPU's kernels take results of this size from a pool
 _ALLOCATING = ("add", "mul", "cat", "concat", "clip", "linear", "attention", "gelu", "silu", "layer_norm")
 
 
@@ -209,4 +211,6 @@ def own_result(x: Tensor, strides: tuple[int, ...]) -> Tensor:
     is_laid_out = all(
         side == 1 or own == wanted for side, own, wanted in zip(x.shape, x.stride(), strides, strict=True)
     )
-    return x.as_strided(x.shape, strides) if is_laid_out else result.function(x, strides)
+    if not is_laid_out or (x.is_cpu and x.nbytes >= SMALLEST_POOLED):  # pooled memory cannot be resized
+        return result.function(x, strides)  # type: ignore[no-any-return]
+    return x.as_strided(x.shape, strides).data  # torch forbids some writes to a view that was made without gradients

@@ -78,9 +78,9 @@ class Parts:
             model.memory.free()
         ENGINES.free_memory()
 
-    def restore_filters(self) -> None:
+    def restore_weight_layouts(self) -> None:
         for model in self.all():
-            model.memory.filters.restore()
+            model.memory.channels_last.restore()
 
     def free_idle_denoisers(self, in_use: Collection[CompiledModel]) -> None:
         for model in self.all():

@@ -3,7 +3,7 @@
 import collections
 import re
 
-from ..capture.guards import PACKED
+from ..capture.vouched import PACKED
 from ..modes.registry import MODES
 from ..runtime.job import Report
 
@@ -34,10 +34,13 @@ def in_words(report: Report) -> str:
 
 
 def _layers(report: Report) -> list[str]:
+    patched = list(report.patched.items())
+    # The regions around a patched layer name the same cause.
+    outer = {(name[:dot], cause) for name, cause in patched for dot, letter in enumerate(name) if letter == "."}
     clauses = collections.Counter(
         "that must be unpacked or fetched on each step" if cause == PACKED else f"that {_author(cause)} changes"
-        for cause in list(report.patched.values())
-        if cause == PACKED or _author(cause)
+        for name, cause in patched
+        if (name, cause) not in outer and (cause == PACKED or _author(cause))
     )
     return [f"{_counted(count, 'layer')} {clause}" for clause, count in clauses.items()]
 

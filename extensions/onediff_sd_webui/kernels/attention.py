@@ -1,13 +1,11 @@
 """Attention on one of torch's fused kernels, or by the host's own function."""
 
-import contextlib
-import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from ..capture.attention import HostAttention
+from ..graph.host_calls import lent
 from ..graph.ops import Kind, define
 
 HOST = "host"
@@ -20,7 +18,6 @@ FUSED: dict[str, Callable[..., tuple[Tensor, ...]]] = {
     "cudnn": lambda *qkv, scale: torch.ops.aten._scaled_dot_product_cudnn_attention(*qkv, None, False, scale=scale),
 }
 _ALIGNMENT = 8  # elements
-_lent: contextvars.ContextVar[HostAttention | None] = contextvars.ContextVar("onediff_attention", default=None)
 
 
 def may_try(backend: str, q: Tensor, k: Tensor, v: Tensor) -> bool:
@@ -49,16 +46,7 @@ def _aligned(x: Tensor) -> Tensor:
 
 @define(Kind.PRODUCT)
 def host_attention(q: Tensor, k: Tensor, v: Tensor, can_be_captured: bool) -> Tensor:
-    """A hole in the graph: the function is no part of it, and is lent for each call."""
-    function = _lent.get()
+    """The function is no part of the graph, and is lent for each call."""
+    function = lent.get().attention
     assert function is not None
     return function(q, k, v)
-
-
-@contextlib.contextmanager
-def lending(function: HostAttention | None) -> Iterator[None]:
-    before = _lent.set(function)
-    try:
-        yield
-    finally:
-        _lent.reset(before)

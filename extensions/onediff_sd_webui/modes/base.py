@@ -39,7 +39,8 @@ class ModelCall(NamedTuple):
 
     arguments: dict[str, Any]  # by their parameters' names
     is_transformer: bool
-    weights: Callable[[], Hashable]  # changes with any of them
+    is_watched: bool  # by other code, which must not be shown stand-ins
+    source: Callable[[], Hashable]  # changes with its weights, and with anything else that it computes
     host: Host
     state: dict[str, Any]  # as in a Step
     tell: Callable[[str], None]

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from ..graph.nodes import LATENTS, TIMESTEP, Spec, add_call, input_for, is_call, is_weight, placeholders, spec
+from ..graph.nodes import LATENTS, TIMESTEP, Spec, add_call, calls, input_for, is_call, is_weight, placeholders, spec
 from ..graph.ops import Kind
 from ..kernels.halves import either, first_half, halves_are_equal
 
@@ -16,7 +16,7 @@ _EVERYTHING = slice(None)
 
 def share_halves(graph: fx.Graph) -> None:
     latents, timestep = input_for(graph, LATENTS), input_for(graph, TIMESTEP)
-    if latents is None or len(spec(latents).shape) != 4 or not _has_halves(latents):
+    if latents is None or len(spec(latents).shape) != 4 or not _has_halves(latents) or any(calls(graph, "host_call")):
         return
     timesteps = [timestep] if timestep and spec(timestep).shape == spec(latents).shape[:1] else []
     twins = _twins(graph, {latents, *timesteps})
@@ -25,7 +25,7 @@ def share_halves(graph: fx.Graph) -> None:
         if node in twins and any(source is latents or source in shared for source in node.all_input_nodes):
             shared[node] = None
     has_attention = any(is_call(node, "attention") for node in shared)
-    # Less would not repay the check. Without a text, read here or left to a hole, there is no cond and uncond.
+    # Less would not repay the check. Without a text, read here or beyond a graph break, there is no cond and uncond.
     reads_text = any(is_call(node, "attention") and node not in shared for node in graph.nodes)
     if has_attention and (reads_text or any(not node.users for node in placeholders(graph))):
         _add_half_way(graph, list(shared), twins, (latents, *timesteps))

@@ -1,30 +1,54 @@
 """Which parts of a model are regions of their own."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from torch import nn
 
 from ..capture.host import Host
+from ..capture.low_rank import is_lora_layer
+from ..capture.patches import UNDER_TORCH_COMPILE, Patched
 from ..graph.nodes import TIMESTEP
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_SMALLEST_WEIGHT = 1 << 11  # elements; a smaller layer takes less time than its guards
+Paths = Iterator[tuple[str, nn.Module]]
 
 
-def blocks_in(
-    module: nn.Module, is_wrapped: Callable[[nn.Module], object], prefix: str = "", in_a_wrapper: bool = False
-) -> Iterator[tuple[str, nn.Module]]:
-    """The outermost modules that own a norm layer, which are the ResBlocks and transformers, and the upsamplers.
-
-    Where another tool has wrapped one, the layers inside it take its place.
-    """
-    in_a_wrapper = in_a_wrapper or bool(is_wrapped(module))
+def blocks_in(module: nn.Module, prefix: str = "") -> Paths:
+    """The outermost modules that own a norm layer, which are the ResBlocks and transformers, and the upsamplers."""
     for name, child in module.named_children():
-        is_block = not isinstance(child, _CONTAINERS) and (_owns_a_norm(child) or _is_an_upsampler(child))
-        if is_block or (in_a_wrapper and _gains_alone(child)):
+        if not isinstance(child, _CONTAINERS) and (_owns_a_norm(child) or _is_an_upsampler(child)):
             yield prefix + name, child
-        if not is_block or is_wrapped(child):
-            yield from blocks_in(child, is_wrapped, f"{prefix}{name}.", in_a_wrapper)
+        else:
+            yield from blocks_in(child, f"{prefix}{name}.")
+
+
+def layers_in(
+    module: nn.Module,
+    blocks: Collection[nn.Module],
+    host: Host,
+    is_wrapped: Callable[[nn.Module], object],
+    takes_single_layers: Callable[[nn.Module], bool],
+    prefix: str = "",
+    is_in_a_wrapper: bool = False,
+) -> Paths:
+    """All that is worth a region in a divided module, at any depth, since other code may call any of it.
+
+    A block is left to divide itself, unless it has no region because another tool has wrapped it.
+    """
+    for name, child in module.named_children():
+        vouched, is_foreign = host.vouch_for(child), bool(is_wrapped(child))
+        if (child in blocks and not is_foreign) or is_lora_layer(child) or (vouched and not child._modules):
+            continue
+        if isinstance(child, (nn.Linear, nn.Conv2d, nn.Conv3d)):
+            is_worth = takes_single_layers(child) and not (is_in_a_wrapper and child.weight.numel() < _SMALLEST_WEIGHT)
+        else:
+            is_worth = _does_several_things(child) and not any(each in blocks for each in child.modules())
+        if is_worth and not is_foreign:
+            yield prefix + name, child
+        inside = f"{prefix}{name}.", is_in_a_wrapper or is_foreign
+        yield from layers_in(child, blocks, host, is_wrapped, takes_single_layers, *inside)
 
 
 def stack_of(model: nn.Module, blocks: Mapping[str, nn.Module], host: Host) -> frozenset[nn.Module]:
@@ -36,9 +60,24 @@ def stack_of(model: nn.Module, blocks: Mapping[str, nn.Module], host: Host) -> f
     return frozenset(filter(_owns_a_norm, listed))
 
 
-def _gains_alone(layer: nn.Module) -> bool:
-    """A GPU runs a single layer on the same kernel with a graph as without one."""
-    return isinstance(layer, (nn.Conv2d, nn.Linear)) and type(layer.weight) is nn.Parameter and layer.weight.is_cpu
+def into_blocks(transformer: nn.Module) -> Patched:
+    """Its division, which is made anew whenever other code takes one of its blocks over."""
+    blocks = {path: vars(block) for path, block in blocks_in(transformer)}
+
+    def entrances() -> list[object]:
+        return [(each.get("forward"), each.get("_compiled_call_impl")) for each in blocks.values()]
+
+    taken = {path: UNDER_TORCH_COMPILE for path, each in blocks.items() if each.get("_compiled_call_impl")}
+    before = entrances()
+    return Patched("it is a transformer", taken, lambda: entrances() == before)
+
+
+def _does_several_things(module: nn.Module) -> bool:
+    if type(module).forward is nn.Module.forward:  # such as a ModuleList
+        return False
+    if isinstance(module, nn.Sequential) or module._modules:
+        return any(True for _ in module.parameters())
+    return not any(kind.__module__.startswith("torch.nn.") for kind in type(module).__mro__[:-2])
 
 
 def _is_an_upsampler(module: nn.Module) -> bool:

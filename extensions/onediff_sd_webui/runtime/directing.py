@@ -3,68 +3,106 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..capture.forwards import is_own_forward
+from ..capture.low_rank import is_lora_layer, state_of_loras
 from ..capture.structure import map_leaves
-from ..graph.ambient import another_tracer_is_active
+from ..graph.ambient import another_tracer_is_active, is_traced_by_dynamo
+from ..graph.nodes import Ineligible
 from ..modes.base import ModelCall
 from ..modes.registry import MODES
 from ..weights.digests import version_of
-from .cutting import regions_are_eager
+from .blocks import blocks_in
 from .job import Job
+from .recording import thread
+from .region import Region
 
 
 @contextlib.contextmanager
-def directed(model: nn.Module, job: Job, *, is_transformer: bool) -> Iterator[None]:
+def directed(model: nn.Module, job: Job, regions: Mapping[nn.Module, Region]) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         for name in [name for name in job.settings.modes if MODES[name].spans_steps][:1]:
-            hook = _Hook(job, name, is_transformer, [each._parameters for each in model.modules()])
+            hook = _Hook(_Direction(model, job, name, regions))
             undo.enter_context(model.register_forward_pre_hook(hook, with_kwargs=True))
-            undo.enter_context(model.register_forward_hook(hook, with_kwargs=True, always_call=True))
+            # First, so that the other hooks get the finished result.
+            undo.enter_context(model.register_forward_hook(hook, with_kwargs=True, always_call=True, prepend=True))
         yield
 
 
 class _Hook:
     """Called before the model's `forward`, and again with its result."""
 
-    def __init__(self, job: Job | None = None, mode: str = "", is_transformer: bool = False, tables: Any = ()) -> None:
-        self._job, self._mode, self._is_transformer, self._tables = job, mode, is_transformer, tables
+    def __init__(self, direction: "_Direction | None" = None) -> None:
+        self._direction = direction
 
     def __reduce__(self) -> tuple[Any, ...]:
         """That of a copy of the model does nothing."""
         return _Hook, ()
 
     def __call__(self, model: nn.Module, args: Any, kwargs: Any, *result: Any) -> Any:
-        job = self._job
-        if job is None or regions_are_eager() or another_tracer_is_active():
+        direction = self._direction
+        if is_traced_by_dynamo() or direction is None or direction.model is not model:
             return None
-        state = vars(job.memory.between_steps)
-        if not result:
-            call = self._call(job, model, args, kwargs, state.setdefault(self._mode, {}))
-            state["director"] = MODES[self._mode].director(job.settings.modes[self._mode], call)
-            state["given"] = map_leaves((args, kwargs), lambda each: each)  # a UNet empties ControlNet's lists
+        if thread.has_eager_regions or another_tracer_is_active():
             return None
+        return direction.end(args, kwargs, result[0]) if result else direction.begin(args, kwargs, self)
+
+
+class _Direction:
+    """Gives each call of the model a director, which may have stand-ins returned for some of its blocks."""
+
+    def __init__(self, model: nn.Module, job: Job, mode: str, regions: Mapping[nn.Module, Region]) -> None:
+        self.model, self._job, self._mode, self._regions = model, job, mode, regions
+        self._changes = 0
+        inside = {each for _, block in blocks_in(model) for each in block.modules() if each is not block}
+        self._between_blocks = [each for each in model.modules() if each not in inside and each is not model]
+
+    def begin(self, args: Any, kwargs: Any, hook: _Hook) -> None:
+        job, state = self._job, vars(self._job.memory.between_steps)
+        named = {**dict(zip(_parameters_of(type(self.model).forward), args, strict=False)), **kwargs}
+        own, is_watched = state.setdefault(self._mode, {}), self._is_watched(hook)
+        call = ModelCall(named, job.is_transformer, is_watched, self._source, job.host, own, job.tell)
+        state["director"] = MODES[self._mode].director(job.settings.modes[self._mode], call)
+        state["given"] = map_leaves((args, kwargs), lambda each: each)  # a UNet empties ControlNet's lists
+
+    def end(self, args: Any, kwargs: Any, result: Any) -> Any:
+        job, state = self._job, vars(self._job.memory.between_steps)
         director, (args, kwargs) = state.pop("director", None), state.pop("given", (args, kwargs))
-        if director is None or result[0] is None:  # None: the model raised
+        if director is None or result is None:  # None: the model raised
             return None
-        answer = director.finish(result[0])
+        answer = director.finish(result)
         if answer is not None and director.has_skipped:
             job.report.modes[self._mode] = job.settings.modes[self._mode]
-        return model.forward(*args, **kwargs) if answer is None else answer
+        return self.model.forward(*args, **kwargs) if answer is None else answer
 
-    def _call(self, job: Job, model: nn.Module, args: Any, kwargs: Any, state: dict[str, Any]) -> ModelCall:
-        named = {**dict(zip(_parameters_of(type(model).forward), args, strict=False)), **kwargs}
-        return ModelCall(named, self._is_transformer, self._weights, job.host, state, job.tell)
+    def _is_watched(self, hook: _Hook) -> bool:
+        """Whether other code would be shown a stand-in. A UNet's own `forward` may be replaced, as by ControlNet."""
+        if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+            return True
+        wrappers = [*self._between_blocks, self.model] if self._job.is_transformer else self._between_blocks
+        replaced = (each for each in wrappers if "forward" in vars(each) and not is_own_forward(each, each.forward))
+        return (
+            next(iter(self.model._forward_hooks.values())) is not hook
+            or any(each._forward_hooks or each._forward_pre_hooks for each in self._between_blocks)
+            or not all(map(self._job.host.vouch_for, replaced))
+        )
 
-    def _weights(self) -> tuple[Any, ...]:
-        """Offloading makes new meta tensors all the time."""
-        weights = (each for table in self._tables for each in table.values() if each is not None)
-        with torch._C.DisableTorchFunctionSubclass():
-            return tuple((id(each), version_of(each)) for each in weights if not each.is_meta)
+    def _source(self) -> tuple[Any, ...]:
+        """It changes with whatever the model computes. Skipped blocks run no guards, so all are asked here."""
+        modules = list(self.model.modules())
+        self._changes += sum(region.has_changed() for region in list(self._regions.values()))
+        switches = [each for each in vars(self.model).values() if isinstance(each, (int, float, str))]
+        weights = (each for module in modules for each in module._parameters.values() if each is not None)
+        with torch._C.DisableTorchFunctionSubclass():  # offloading makes new meta tensors all the time
+            versions = [(id(each), version_of(each)) for each in weights if not each.is_meta]
+        with contextlib.suppress(Ineligible):
+            switches.append(self._job.host.token())  # type: ignore[arg-type]
+        return self._changes, *switches, *versions, state_of_loras(filter(is_lora_layer, modules))
 
 
 @functools.lru_cache(maxsize=64)

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..capture.attention import HostAttention
 from ..capture.low_rank import Updates
 from ..engines.base import Arguments, Runner
 from ..engines.builds import Build
 from ..engines.diagnosis import Finding
 from ..engines.registry import ENGINES
 from ..graph.ambient import plain_torch
-from ..kernels.attention import lending
+from ..graph.host_calls import HostFunctions
 from ..modes.base import Level, Step
 from ..weights import equality
 from ..weights.derived import Wanted
@@ -31,9 +30,10 @@ class Binding(NamedTuple):
     piece: str
     weight_slots: list[int]
     updates: Updates
-    attention: HostAttention | None
+    host_functions: HostFunctions
+    called_whole: Mapping[str, str]  # the layers that nodes call as they are, with the causes
     is_part: bool  # of a step, which has many of them
-    is_in_a_block: bool
+    is_nested: bool  # its region is a block or a layer
 
 
 class Shortcut(NamedTuple):
@@ -46,6 +46,8 @@ class Shortcut(NamedTuple):
 
 
 class Executable:
+    """Runs one piece on the weights as they are at that moment, and reports what ran."""
+
     def __init__(self, runner: Runner, engine: str, key: str, binding: Binding, job: Job) -> None:
         self.runner, self.engine, self.key = runner, engine, key
         self.subject = job.settings.subject
@@ -68,6 +70,10 @@ class Executable:
         own = [self.key, self.awaited.key] if self.awaited else [self.key]
         return own + self.shortcut.executable.keys if self.shortcut else own
 
+    @property
+    def is_approximate(self) -> bool:
+        return bool(self.modes or self.shortcut)
+
     def is_outdated(self, job: Job) -> bool:
         """Whether the engine should be chosen again."""
         if self.shortcut is not None and self.shortcut.executable.is_outdated(job):
@@ -81,30 +87,33 @@ class Executable:
 
     def arguments(self, job: Job, inputs: Sequence[Tensor], reachable: list[Tensor]) -> Arguments:
         """With the graph's weights as they are now. Every check of values is made here."""
-        program, version, memory = self.runner.program, job.host.weights_version(), job.memory
-        if self._binding.updates:
-            reachable = memory.merged[self._binding.piece].put_into(reachable, self._binding.updates, version)
-        memory.derived.drop_replaced(self._binding.piece, reachable)
-        weights = list(map(reachable.__getitem__, self._binding.weight_slots))
-        if job.settings.turns_filters:
-            memory.filters.turn(self._binding.region, map(weights.__getitem__, program.filters))
+        program, binding, version, memory = self.runner.program, self._binding, job.host.weights_version(), job.memory
+        weights = list(map(reachable.__getitem__, binding.weight_slots))
+        if binding.updates:
+            merged = memory.merged[binding.piece].copies(reachable, binding.updates, version)
+            weights = list(map(merged.get, binding.weight_slots, weights))
+        if program.derived or memory.derived.holds_any:
+            memory.derived.drop_replaced(binding.region, dict(zip(binding.weight_slots, map(id, weights), strict=True)))
+        if program.filters and job.settings.channels_last:
+            memory.channels_last.turn(binding.region, map(weights.__getitem__, program.filters))
         wanted = [
             Wanted(each.op, {i: inputs[i] for i in each.inputs}, [weights[i] for i in each.weights], each.bytes)
             for each in program.derived
         ]
         halves: list[Any] = [inputs[position].chunk(2) for position in program.halved_inputs]
-        derived, are_equal = memory.derived.fetch(wanted, version, halves, self._binding.is_part)
+        derived, are_equal = (
+            memory.derived.fetch(wanted, version, halves, binding.is_part) if wanted or halves else ([], False)
+        )
         shares_halves = bool(halves) and are_equal
-        kept = self._of_the_prompt(job, inputs, weights, version)
+        kept = self._of_the_prompt(job, inputs, weights, version) if program.per_prompt else None
         return Arguments(inputs, weights, derived, job.settings.capture_lasts, version, shares_halves, job.tell, kept)
 
     def _of_the_prompt(self, job: Job, inputs: Sequence[Tensor], weights: list[Tensor], version: Hashable) -> Any:
         """On a GPU, comparing the prompt waits for all work. So only a step's first piece does, and no block."""
         program, binding, memory = self.runner.program, self._binding, job.memory
-        if program.per_prompt is None:
-            return None
+        assert program.per_prompt is not None
         on_cpu = all(map(equality.reads_are_free, inputs))
-        if binding.is_in_a_block and not on_cpu:
+        if binding.is_nested and not on_cpu:
             return None
         sources, budget = program.per_prompt.sources(inputs, weights), memory.derived.budget_for_prompts(on_cpu)
         size = program.per_prompt.bytes
@@ -112,41 +121,52 @@ class Executable:
 
     def outputs(self, job: Job, inputs: Sequence[Tensor], reachable: list[Tensor]) -> list[Tensor]:
         """Of its own graph, whatever step this is."""
-        with plain_torch(), job.memory.derived.lock, lending(self._binding.attention):
-            outputs = self.runner(self.arguments(job, inputs, reachable))
+        with plain_torch(), job.memory.derived.lock:
+            outputs: list[Tensor] = self._binding.host_functions.lend_to(
+                self.runner, self.arguments(job, inputs, reachable)
+            )
         for check in self.checks:
             check(outputs)
         return outputs
 
     def __call__(self, job: Job, inputs: list[Tensor], reachable: list[Tensor], known: Any = None) -> list[Tensor]:
         """`known` is its outputs, for the call that verified it: a mode must see a cold start as it does a warm one."""
-
-        def run_full() -> list[Tensor]:
-            return self.outputs(job, inputs, reachable) if known is None else known
-
-        def run_shortcut(further: Sequence[Tensor]) -> list[Tensor]:
-            assert self.shortcut is not None
-            outputs = self.shortcut.executable.outputs(job, [*inputs, *further], reachable)
-            job.report.modes[self.shortcut.mode] = self.shortcut.level
-            return outputs
-
-        if self.shortcut is None:
-            outputs = run_full()
+        if self.shortcut is not None:
+            outputs = self._answer_step(self.shortcut, job, inputs, reachable, known)
         else:
-            source = (self._identity, tuple(map(id, reachable)), tuple(map(version_of, reachable)))
-            state = vars(job.memory.between_steps).setdefault(self.shortcut.mode, {})
-            step = Step(inputs, source, job.host.sampling(), state, job.tell, run_full, run_shortcut)
-            with plain_torch():
-                outputs = self.shortcut.answer(step)
-        job.report.engines.add(self.engine)
-        job.report.keys.add(self.key)
-        job.report.sped_up.add(self._binding.region)
-        job.report.modes.update(self.modes)
+            outputs = self.outputs(job, inputs, reachable) if known is None else known
+        report = job.report
+        report.graph_runs += 1
+        report.engines.add(self.engine)
+        report.keys.add(self.key)
+        report.sped_up.add(self._binding.region)
+        report.modes.update(self.modes)
+        if self._binding.called_whole and not self._binding.called_whole.keys() <= report.breaks:
+            job.report_layers(self._binding.called_whole)
         for notice in self.notices:
             job.tell(notice)
         return outputs
 
+    def _answer_step(
+        self, shortcut: Shortcut, job: Job, inputs: list[Tensor], reachable: list[Tensor], known: Any
+    ) -> list[Tensor]:
+        def run_full() -> list[Tensor]:
+            return self.outputs(job, inputs, reachable) if known is None else known
+
+        def run_shortcut(further: Sequence[Tensor]) -> list[Tensor]:
+            outputs = shortcut.executable.outputs(job, [*inputs, *further], reachable)
+            job.report.modes[shortcut.mode] = shortcut.level
+            return outputs
+
+        strengths = tuple(each.strength for updates in self._binding.updates.values() for each in updates)
+        source = (self._identity, tuple(map(id, reachable)), tuple(map(version_of, reachable)), strengths)
+        state = vars(job.memory.between_steps).setdefault(shortcut.mode, {})
+        with plain_torch():
+            return shortcut.answer(Step(inputs, source, job.host.sampling(), state, job.tell, run_full, run_shortcut))
+
 
 class Verified(NamedTuple):
+    """An executable that has given eager's result."""
+
     executable: Executable
     outputs: list[Tensor]  # for the call that was recorded

@@ -1,6 +1,7 @@
 """A stretch of calls to one model: frozen settings go in, and a report comes out."""
 
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Hashable, Mapping
@@ -13,17 +14,20 @@ from ..engines.builds import Build
 from ..engines.registry import AUTO
 from ..graph.nodes import Ineligible
 from ..modes.base import Level
+from ..modes.registry import MODES
 from ..reporting import count, notify
 from ..weights.memory import Memory
 
 
 class Settings(NamedTuple):
+    """What the user and the host ask of one job."""
+
     graphs: Graphs
     engine: str = AUTO
     modes: Mapping[str, Level] = {}  # those that are on
     wait: bool = False  # for a build
     capture_lasts: float = math.inf  # calls until the host moves the weights or needs the memory; 0 allows no capture
-    turns_filters: bool = False  # whether the model's filters may lie channels-last until the job ends
+    channels_last: bool = False  # whether the model's convolution weights may lie so until the job ends
     times: bool = False  # whether whole calls may be run only to time them: rival engines, and eager
     verifies_again: bool = False  # even a graph that was verified on this machine
     subject: Subject = Subject()
@@ -38,25 +42,38 @@ class Report:
     engines: set[str] = dataclasses.field(default_factory=set)
     modes: dict[str, Level] = dataclasses.field(default_factory=dict)
     keys: set[str] = dataclasses.field(default_factory=set)  # of the graphs that ran
-    holes: set[str] = dataclasses.field(default_factory=set)  # the names of those that ran
+    breaks: set[str] = dataclasses.field(default_factory=set)  # the names of what ran between graphs
     sped_up: set[str] = dataclasses.field(default_factory=set)  # the regions in which a graph ran
     left_out: dict[str, str] = dataclasses.field(default_factory=dict)  # those whose own code ran, with the causes
-    patched: dict[Hashable, str] = dataclasses.field(default_factory=dict)  # the cause of each hole that runs Python
+    patched: dict[str, str] = dataclasses.field(default_factory=dict)  # the layers among those, with the causes
     notices: dict[tuple[int, str], str] = dataclasses.field(default_factory=dict)  # by model and cause
     replaced_graphs: int = 0  # times that a change to a model gave a known kind of call another graph
-    unguarded_runs: int = 0  # of patches, and of regions' own code; any of them may have changed the model
+    graph_runs: int = 0
     compiling: str | None = None  # the name of the region that is being recorded
 
     def include(self, other: "Report") -> None:
-        for name in ("engines", "modes", "holes", "sped_up", "left_out", "patched"):
+        for name in ("engines", "modes", "breaks", "sped_up", "left_out", "patched"):
             getattr(self, name).update(getattr(other, name))
 
 
-class Job(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """All that a region needs to answer a call."""
+
     host: Host
     memory: Memory
     settings: Settings
     report: Report
+    is_transformer: bool = False
+
+    @functools.cached_property
+    def choices(self) -> Hashable:
+        """The settings that decide which graph answers."""
+        return self.settings.engine, *self.settings.modes.items()
+
+    @property
+    def skips_steps(self) -> bool:
+        return any(MODES[name].spans_steps for name in self.settings.modes)
 
     @property
     def now(self) -> float:
@@ -78,6 +95,13 @@ class Job(NamedTuple):
         if not quietly:
             self.report.left_out[name] = str(reason)
             self.tell(f"{name} runs eagerly because {reason}", str(reason))
+
+    def report_layers(self, causes: Mapping[str, str]) -> None:
+        """Those that run outside the graphs, by name."""
+        self.report.breaks.update(causes)
+        self.report.patched.update(causes)
+        for name, cause in causes.items():
+            self.tell(f"{name} runs outside the graph because {cause}", cause)
 
     def tell(self, message: str, cause: str = "") -> None:
         """One patch usually touches many blocks on every step, so each cause is told once."""

@@ -15,10 +15,6 @@ class NotFinite(Unsettled):
     """It says nothing about the next call whose inputs are sound."""
 
 
-class NewHoles(Unsettled):
-    """Other code ran in some layers. The next recording leaves those out."""
-
-
 def as_refusal(error: Exception) -> Ineligible:
     """A reason without the traceback, whose frames would keep a step's tensors alive."""
     if isinstance(error, Ineligible):

@@ -1,10 +1,11 @@
-"""A piece of the model that graphs answer for, whenever its guards hold."""
+"""A part of the model that graphs answer for, whenever its guards hold."""
 
-import collections
 import functools
+import sys
 import threading
 import time
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -15,338 +16,320 @@ from ..cache.measurements import timed
 from ..capture.edits import Containers
 from ..capture.forwards import StandIn, is_own_forward
 from ..capture.guards import Guards, refuse_gradients
-from ..capture.holes import Hole
-from ..capture.patches import innermost
-from ..capture.structure import Outline, flatten, layouts_of
+from ..capture.observer import SETS_STRENGTHS, innermost_layer
+from ..capture.patches import Patched, PatchFinder, innermost
+from ..capture.structure import flatten, layouts_of
 from ..capture.unused import without_unused
+from ..capture.vouched import ChangedForm
 from ..engines.diagnosis import EngineFailure
 from ..engines.registry import ENGINES
-from ..graph.ambient import another_tracer_is_active, autocast_state
+from ..graph.ambient import another_tracer_is_active, autocast_state, is_traced_by_dynamo
 from ..graph.nodes import Ineligible, Unsettled
 from ..modes.base import Outgrown
 from ..reporting import count
-from .compile import Compilation
-from .cutting import eager_regions, regions_are_eager
+from .backoff import Backoff
+from .blocks import into_blocks
 from .executable import Executable
 from .job import Job
-from .pieces import Call, Halt, Route
-from .refusals import NOT_FINITE, WRITES_STATE, NewHoles, NotFinite, WritesState, as_refusal
+from .outcomes import MAX_NEVER_REUSED, Outcome, Outcomes, Signature
+from .recording import Recording, thread
+from .refusals import NOT_FINITE, WRITES_STATE, NotFinite, WritesState, as_refusal
+from .routes import Halt, RegionCall, Route, Scope
 from .timing import Timing
 
-MAX_KINDS_OF_CALL = 64
-MAX_SCALAR_KINDS = 8  # for calls that differ only in plain arguments, were costly to record, and never came again
-MAX_FRUITLESS_RECORDINGS = 8  # in a row, before a region rests
-MAX_IDLE_FORKS = 8  # that never came again, as when a step's number is read
-MAX_FORKS = 64  # beyond it a route starts afresh, as after many lengths of prompt
-REST_AFTER_FAILURE = 8  # calls
-_CHANGING_STATE = "its attributes keep changing from call to call"
-
-
-class _Signature(NamedTuple):
-    circumstances: Hashable
-    arguments: Outline
+MAX_UNUSED_BRANCHES = 8  # as when a step's number is read
+EAGER_CALLS_AFTER_A_FAILURE = 8
 
 
 class Found(NamedTuple):
-    call: Call
-    signature: _Signature
+    """What the guards made of a call."""
+
+    call: RegionCall
+    signature: Signature
     reachable: list[Tensor]
-    outcome: Route | Ineligible | None  # None: this kind of call has yet to be recorded
+    outcome: Outcome | None  # None: this kind of call has yet to be recorded
 
 
 class Region(StandIn):
-    __slots__ = (
-        "_fruitless",
-        "_guards",
-        "_is_block",
-        "_keys_before_change",
-        "_lock",
-        "_met_a_nan",
-        "_outcomes",
-        "_rest",
-        "_unrepaid",
-        "blocks",
-        "is_in_a_transformer",
-        "job",
-        "name",
-    )
+    """Sends each call one of four ways: along a route, to be recorded, to its layers' regions, or to eager."""
+
+    __slots__ = ("_backoff", "_changes_seen", "_divide", "_division", "_guards", "_lock", "_met_a_nan", "_outcomes")
+    __slots__ += ("_patches", "job", "name", "scope")  # type: ignore[assignment]
 
     def __init__(
-        self, name: str, module: nn.Module | None, function: Callable[..., Any] | None, *, is_block: bool = False
+        self,
+        name: str,
+        module: nn.Module | None,
+        function: Callable[..., Any] | None,
+        patches: PatchFinder,
+        divide: Callable[["Region"], None],  # gives its layers regions of their own
     ) -> None:
         super().__init__(module, function)
-        self.name = name
+        self.name, self.scope = name, Scope.MODEL
         self.job: Job | None = None  # without one, it passes its calls through
-        self.blocks: frozenset[nn.Module] = frozenset()  # a transformer's, which its own graphs leave out
-        self.is_in_a_transformer = False
-        self._is_block = is_block
-        self._unrepaid: set[_Signature] = set()
+        self._patches, self._divide = patches, divide
+        self._division: Patched | None = None  # the latest
         self._guards: Guards | None = None
-        self._outcomes: collections.OrderedDict[_Signature, Route | Ineligible] = collections.OrderedDict()
-        self._keys_before_change: dict[_Signature, list[str]] = {}
-        self._fruitless = 0
+        self._changes_seen = 0
+        self._outcomes, self._backoff = Outcomes(), Backoff()
         self._met_a_nan = False
-        self._rest = (0, Ineligible())
         self._lock = threading.RLock()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        job = self.job
-        if job is None or regions_are_eager():
+        if is_traced_by_dynamo():
             return self.__wrapped__(*args, **kwargs)
-        director = getattr(job.memory.between_steps, "director", None)
-        if director is None:
+        if (copy := self.shallow_copy_in(sys._getframe(1))) is not None:
+            return type(copy).forward(copy, *args, **kwargs)
+        job = self.job
+        if job is None or thread.has_eager_regions:
+            return self.__wrapped__(*args, **kwargs)
+        if not job.settings.modes or (director := getattr(job.memory.between_steps, "director", None)) is None:
+            return self._answer(job, args, kwargs)
+        if self.scope is Scope.LAYER and job.is_transformer:
             return self._answer(job, args, kwargs)
         run = functools.partial(self._answer, job, args, kwargs)
-        return director.call_region(self.name, self._is_block, run, (args, kwargs))
+        return director.call_region(self.name, self.scope in (Scope.BLOCK, Scope.LAYER), run, (args, kwargs))
+
+    @property
+    def executables(self) -> list[Executable]:
+        return [executable for route in self._outcomes.routes for executable in route.executables]
+
+    def look_up(self, job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Found:
+        """Run the guards."""
+        if self.scope is Scope.TRANSFORMER:
+            raise into_blocks(self.module)  # type: ignore[arg-type]
+        if self._backoff.calls_left:
+            self._backoff.pass_a_call()
+        if another_tracer_is_active():
+            raise Ineligible("a tracer or another torch mode is active")
+        if module_globals._global_forward_hooks or module_globals._global_forward_pre_hooks:
+            raise Ineligible("a hook is registered for all modules")
+        token, given = job.host.token(), job.host.graph_arguments(self.module, args, kwargs)
+        guards = self._guards or self._new_guards(job)
+        reachable = guards.check()
+        if guards.changes != self._changes_seen:
+            self._changes_seen = guards.changes
+            self._outcomes.drop_all()
+            self._backoff.strike(Ineligible("its attributes keep changing from call to call"), 1, guards.reading)
+        args, kwargs = given = without_unused(self.__wrapped__, *given)
+        inputs, outline = flatten(given, objects := list[Any]())
+        if objects:
+            guards.watch_arguments(objects)
+        refuse_gradients(inputs, reachable)
+        ambient = *autocast_state().items(), torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        signature = Signature((token, job.choices, layouts_of(inputs), ambient, torch.get_default_dtype()), outline)
+        call = RegionCall(self.name, self.scope, args, kwargs, outline, inputs, objects)
+        outcome = self._outcomes.find(job, signature) or self._refusal_before_recording(job, guards, signature, call)
+        return Found(call, signature, reachable, outcome)
+
+    def has_changed(self) -> bool:
+        """Since it was last called or asked: whether it computes something else, other than through its weights."""
+        with self._lock:
+            if self._division and self._division.persists:
+                has_ended = not self._division.persists()
+                self._division = None if has_ended else self._division
+                return has_ended
+            try:
+                return self._guards is not None and self._guards.has_changed()
+            except Patched as patched:
+                self._note_division(patched)
+                return True
+
+    def wake(self) -> None:
+        """For a new job. Whatever made the region back off or divide may be gone by now."""
+        self._backoff.end()
+        self._division = None
+
+    def forget(self) -> None:
+        with self._lock:
+            self._guards, self._changes_seen, self._outcomes, self._division = None, 0, Outcomes(), None
+
+    def forget_graphs(self, keys: Collection[str]) -> None:
+        with self._lock:
+            self._outcomes.drop_graphs(keys)
 
     def _answer(self, job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (division := self._division) and division.persists and division.persists():
+            return self._run_divided(job, division, args, kwargs)
         with self._lock:
             start = time.perf_counter()
             try:
                 outcome = (found := self.look_up(job, args, kwargs)).outcome
             except Exception as error:
                 outcome = as_refusal(error)
-            if isinstance(route := outcome, Route):
+            if type(route := outcome) is Route:
                 try:
-                    result = self._run(job, route, found, guard_seconds=time.perf_counter() - start)
+                    result = self._run(job, route, found, start)
                 except Exception as error:  # graphs are pure, so eager can still answer, or raise an error of its own
                     outcome = self._after_failure(job, found, error)
                 else:
-                    if type(result) is not Halt:
-                        return result
-                    return self._compile(job, found, args, kwargs, result, self._after_halt(job, found, route, result))
+                    if type(result) is Halt:
+                        return self._record(job, found, args, kwargs, result)
+                    self._backoff.strikes = 0
+                    return result
             if outcome is None:
-                return self._compile(job, found, args, kwargs)
+                return self._record(job, found, args, kwargs)
             found = None  # type: ignore[assignment]  # it holds tensors that the call may drop from a list
         assert isinstance(outcome, Ineligible)
+        job.memory.channels_last.restore(self.name)
+        if isinstance(outcome, Patched):
+            self._note_division(outcome)
+            return self._run_divided(job, outcome, args, kwargs)
         job.count_eager_call(self.name, outcome)
-        job.report.unguarded_runs += 1
-        job.memory.filters.restore(self.name)
-        return self._fall_back(job, args, kwargs)
+        return self._run_own_code(job, outcome, args, kwargs)
 
-    def _fall_back(self, job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run_own_code(self, job: Job, reason: Ineligible, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.__wrapped__(*args, **kwargs)
 
-    @property
-    def executables(self) -> list[Executable]:
-        """Safe to read from another thread in the middle of a call."""
-        routes = (each for each in list(dict.values(self._outcomes)) if isinstance(each, Route))
-        return [executable for route in routes for executable in route.executables]
-
-    def look_up(self, job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Found:
-        """Run the guards."""
-        calls_left, reason = self._rest
-        if calls_left:
-            self._rest = (calls_left - 1, reason)
-            raise reason
-        if another_tracer_is_active():
-            raise Ineligible("a tracer or another torch mode is active")
-        if module_globals._global_forward_hooks or module_globals._global_forward_pre_hooks:
-            raise Ineligible("a hook is registered for all modules")
-        token, guards = job.host.token(), self._current_guards(job)
-        reachable, changed = guards.check()
-        if changed:
-            self._keys_before_change = {on: _keys(e) for on, e in self._outcomes.items() if isinstance(e, Route)}
-            self._outcomes.clear()
-            self._count_fruitless(Ineligible(_CHANGING_STATE))
-        args, kwargs = without_unused(self.__wrapped__, *self._graph_arguments(job, args, kwargs))
-        inputs, outline = flatten((args, kwargs), objects := list[Any]())
-        circumstances = (
-            token,
-            job.settings.engine,
-            tuple(job.settings.modes.items()),
-            layouts_of(inputs),
-            tuple(autocast_state().items()),
-            torch.is_grad_enabled(),
-            torch.is_inference_mode_enabled(),
-            torch.get_default_dtype(),
-        )
-        signature = _Signature(circumstances, outline)
-        call = Call(self.name, self._is_block, self.is_in_a_transformer, args, kwargs, outline, inputs, objects, token)
-        refuse_gradients(inputs, reachable)
-
-        outcome = self._outcomes.get(signature)
-        if isinstance(outcome, Route) and _is_outdated(job, outcome):
-            del self._outcomes[signature]
-            outcome = None
-        elif outcome is not None:
-            self._outcomes.move_to_end(signature)
-            self._unrepaid.discard(signature)
-            if not isinstance(outcome, Route):  # which has first to run to its end
-                self._fruitless = 0
-        else:
-            outcome = self._refusal_before_recording(guards, signature, call)
-        return Found(call, signature, reachable, outcome)
-
-    def wake(self) -> None:
-        """Whatever made the region rest may be gone by now."""
-        self._fruitless, self._rest = 0, (0, Ineligible())
-
-    def forget(self) -> None:
-        with self._lock:
-            self._guards = None
-            self._outcomes.clear()
-
-    def forget_graphs(self, keys: Collection[str]) -> None:
-        with self._lock:
-            for signature, outcome in list(self._outcomes.items()):
-                if isinstance(outcome, Route) and any(key in keys for key in _keys(outcome)):
-                    del self._outcomes[signature]
-
-    def _graph_arguments(self, job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        return job.host.graph_arguments(self.module, args, kwargs, bool(self._current_guards(job).holes))
-
-    def _refusal_before_recording(self, guards: Guards, signature: _Signature, call: Call) -> Any:
-        inputs, routes = call.inputs, [each for each in self._outcomes.values() if isinstance(each, Route)]
-        self._unrepaid &= self._outcomes.keys()
-        if sum(known.circumstances == signature.circumstances for known in self._unrepaid) >= MAX_SCALAR_KINDS:
-            raise Ineligible("a plain argument takes a new value on every call; pass it as a tensor")
-        if self._met_a_nan and any(bool(each.isnan().any()) for each in inputs):
-            raise NotFinite(NOT_FINITE)
-        try:
-            guards.refuse_patches()
-            guards.refuse_costly_holes(inputs)
-            guards.refuse_offloaded_weights(inputs)
-            if not self._is_block and any(each.edits_arguments for each in routes):
-                Containers(call.args, call.kwargs).refuse_tensors()  # since even its recording would hold them
-        except Unsettled:
-            raise
-        except Ineligible as refusal:
-            return self._remember(signature, refusal.with_traceback(None))
-        return None
-
-    def _current_guards(self, job: Job) -> Guards:
-        if self._guards is None:
-            is_forward = self.module is not None and is_own_forward(self.module, self)
-            self._guards = Guards(job.host, self.module, None if is_forward else self.function, self.blocks)
-        return self._guards
-
-    def _run(self, job: Job, route: Route, found: Found, guard_seconds: float) -> Any:
-        run = functools.partial(route.run, job, found.call, self._current_guards(job), found.reachable)
-        alone = None if route.first.hole else route.first.executable  # a hole must not run only to be timed
-        devices = [each.device for each in found.call.inputs]
-        if alone and job.settings.times and not (alone.timing or alone.modes or alone.shortcut):
-            count("extra_calls")  # now, before a capture takes its memory
-            alone.timing = Timing(timed(lambda: self._run_eagerly(job, found.call), devices)[1])
-        if alone and alone.timing and not alone.timing.is_complete:
-            result, seconds = timed(run, devices)
-            alone.timing.samples.append(guard_seconds + seconds)
-        else:
-            result = run()
-        if type(result) is not Halt:
-            self._fruitless = 0
+    def _run_divided(self, job: Job, division: Patched, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        graph_runs = job.report.graph_runs
+        result = self._run_own_code(job, division, args, kwargs)
+        if self.scope is Scope.MODEL and job.report.graph_runs == graph_runs:
+            job.count_eager_call(self.name, division)
         return result
 
-    def _run_eagerly(self, job: Job, call: Call) -> Any:
-        args, kwargs = self._graph_arguments(job, call.args, call.kwargs)  # a forward may empty its lists
-        job.memory.filters.restore()
-        with eager_regions():
+    def _note_division(self, division: Patched) -> None:
+        before, self._division = self._division, division
+        if self.job and (division.persists or not before or before.layers != division.layers):
+            self._divide(self)
+            self.job.report_layers({f"{self.name}.{path}".rstrip("."): why for path, why in division.layers.items()})
+
+    def _new_guards(self, job: Job) -> Guards:
+        is_forward = self.module is not None and is_own_forward(self.module, self)
+        self._guards = Guards(job.host, self._patches, self.module, None if is_forward else self.function)
+        return self._guards
+
+    def _refusal_before_recording(
+        self, job: Job, guards: Guards, signature: Signature, call: RegionCall
+    ) -> Ineligible | None:
+        if len(unused := self._outcomes.never_reused_like(signature)) >= MAX_NEVER_REUSED:
+            is_divided = isinstance(unused[-1], Patched)
+            raise (
+                unused[-1]
+                if is_divided
+                else Ineligible("a plain argument takes a new value on every call; pass it as a tensor")
+            )  # type: ignore[misc]
+        if self._met_a_nan and any(bool(each.isnan().any()) for each in call.inputs):
+            raise NotFinite(NOT_FINITE)
+        guards.refuse_patches()
+        try:
+            guards.refuse_unrecordable(call.inputs)
+            if self.scope is Scope.MODEL and job.skips_steps and guards.calls_the_host:
+                raise Patched("its layers are fetched, so only whole blocks can be skipped")
+            if self.scope is Scope.MODEL and any(each.edits_arguments for each in self._outcomes.routes):
+                Containers(call.args, call.kwargs).refuse_tensors()  # since even its recording would hold them
+        except Ineligible as refusal:
+            self._outcomes.add(signature, reason := as_refusal(refusal))
+            return reason
+        return None
+
+    def _run(self, job: Job, route: Route, found: Found, start: float) -> Any:
+        alone = None if route.first.graph_break else route.first.executable  # a break must not run only to be timed
+        if not alone or (alone.timing.is_complete if alone.timing else not job.settings.times or alone.is_approximate):
+            return route.run(job, found.call, found.reachable)
+        guard_seconds, devices = time.perf_counter() - start, [each.device for each in found.call.inputs]
+        if alone.timing is None:
+            count("extra_calls")  # now, before a capture takes its memory
+            alone.timing = Timing(timed(lambda: self._run_eagerly(job, found.call), devices)[1])
+        result, seconds = timed(lambda: route.run(job, found.call, found.reachable), devices)
+        alone.timing.samples.append(guard_seconds + seconds)
+        return result
+
+    def _run_eagerly(self, job: Job, call: RegionCall) -> Any:
+        args, kwargs = job.host.graph_arguments(self.module, call.args, call.kwargs)  # a forward may empty its lists
+        job.memory.channels_last.restore()
+        try:
+            thread.has_eager_regions = True
             return self.__wrapped__(*args, **kwargs)
+        finally:
+            thread.has_eager_regions = False
 
     def _after_failure(self, job: Job, found: Found, error: Exception) -> Ineligible | None:
-        if isinstance(error, (EngineFailure, Outgrown)):  # another engine, or a new plan, takes over
-            self._outcomes.pop(found.signature, None)
+        if isinstance(error, (EngineFailure, Outgrown, ChangedForm)):  # another engine, or a new plan, takes over
+            self._outcomes.drop(found.signature)
             return None
-        self._rest = (REST_AFTER_FAILURE, refusal := as_refusal(error))
+        self._backoff.begin(EAGER_CALLS_AFTER_A_FAILURE, refusal := as_refusal(error))
         job.memory.free()
         ENGINES.free_memory()
         return refusal
 
     def _after_halt(self, job: Job, found: Found, route: Route, halt: Halt) -> Ineligible | None:
-        """Why the rest of the call runs eagerly. None if it is to be recorded, as a fork of the route."""
+        """Why the rest of the call runs eagerly. None if it is to be recorded, as a branch of the route."""
         if halt.failure:
             return Unsettled(self._after_failure(job, found, halt.failure) or f"its graph stopped ({halt.failure})")
-        if halt.changed_the_model:
-            return WritesState("a patch changes the model while it runs")
-        if len(route.idle_forks) >= MAX_IDLE_FORKS:
-            return Ineligible("a patch or a value that it reads keeps changing what follows")
-        return None
+        is_restless = len(route.unused_branches) >= MAX_UNUSED_BRANCHES
+        return Ineligible("a value that it reads keeps changing what follows") if is_restless else None
 
-    def _compile(
-        self,
-        job: Job,
-        found: Found,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        halt: Halt | None = None,
-        after_halt: Ineligible | None = None,
-    ) -> Any:
-        guards, objects = self._current_guards(job), found.call.objects
-        if guards.holes or any(isinstance(each, Hole) for each in objects):
-            args, kwargs = self._graph_arguments(job, args, kwargs)
-            flatten(without_unused(self.__wrapped__, args, kwargs), objects := list[Any]())
-        kind = self.module if self.module is not None else innermost(self.function)
-        compilation = Compilation(job, guards, found.call, getattr(kind, "__qualname__", type(kind).__qualname__))
-        job.report.unguarded_runs += 1
-        outer, job.report.compiling = job.report.compiling, self.name
+    def _record(self, job: Job, found: Found, args: Any, kwargs: Any, halt: Halt | None = None) -> Any:
+        assert self._guards is not None
+        divisions: list[Patched] = []
+
+        def on_foreign(cause: str, frame: FrameType) -> None:
+            divisions.append(self._divide_for(found, cause, frame))
+            self._lock.release()  # that code may wait for a call on another thread
+
+        owner = self.module if self.module is not None else innermost(self.function)
+        kind = getattr(owner, "__qualname__", type(owner).__qualname__)
+        recording, trunk = Recording(job, self._guards, found.call, kind, on_foreign), found.outcome
+        if halt and isinstance(trunk, Route):
+            recording.resume(halt, self._after_halt(job, found, trunk, halt))
+        outer, job.report.compiling, graph_runs = job.report.compiling, self.name, job.report.graph_runs
         try:
-            recorded = compilation.record(
-                functools.partial(self.__wrapped__, *args, **kwargs), objects, halt, after_halt
-            )
+            recorded = recording.run(self.__wrapped__, args, kwargs)
+            if divisions:
+                if self.scope is Scope.MODEL and job.report.graph_runs == graph_runs:
+                    job.count_eager_call(self.name, divisions[0], quietly=True)
+                return recording.eager_result(recorded)
             try:
-                first, result = compilation.finish(recorded)
+                route, result = recording.finish(recorded)
             except Exception as error:
-                refusal = as_refusal(error)
-            else:
-                self._keep(
-                    job, found, compilation, Route(first, compilation.executables, compilation.edits_arguments), halt
-                )
-                return result
-            result = compilation.eager_result(recorded)
+                self._note_refusal(job, found.signature, as_refusal(error))
+                return recording.eager_result(recorded)
         finally:
             job.report.compiling = outer
-            if compilation.is_lost:
-                self._rest = (-1, Ineligible("a patch changes the model while it runs"))
-        self._note_refusal(job, found.signature, refusal)
-        return result
-
-    def _keep(self, job: Job, found: Found, compilation: Compilation, route: Route, halt: Halt | None) -> None:
+            if divisions:
+                self._lock.acquire()
         count("graph_calls")
         self._met_a_nan = False
-        if halt and isinstance(trunk := found.outcome, Route):
-            trunk.add_fork(halt, route)
-            return
-        if compilation.has_computed:
+        if halt and isinstance(trunk, Route):
+            trunk.add_branch(halt, route)
+        else:
+            self._keep(job, found, recording, route)
+        return result
+
+    def _divide_for(self, found: Found, cause: str, frame: FrameType) -> Patched:
+        """A recording has met this foreign code."""
+        layer = innermost_layer(frame, Recording.run.__code__) or self.module
+        paths = (path for path, each in self._guards.snapshot.modules if each is layer)  # type: ignore[union-attr]
+        division = Patched(cause, {} if cause == SETS_STRENGTHS else {next(paths, ""): cause})
+        if layer is not None and division.layers and not any(map(callable, found.call.objects)):
+            self._patches.note(layer, cause, frame.f_back or frame)
+        if layer is None or not self._patches.knows(layer):  # then it comes with these arguments
+            self._outcomes.add(found.signature, division, was_costly=True)
+        self._division = None
+        self._note_division(division)
+        return division
+
+    def _keep(self, job: Job, found: Found, recording: Recording, route: Route) -> None:
+        if recording.has_computed:
             count("extra_calls")
         # A GPU takes less time for a step than Python does for a recording.
-        if compilation.has_computed or not all(each.is_cpu for each in found.call.inputs):
-            self._unrepaid.add(found.signature)
-        elif compilation.has_new_numbers:
-            self.wake()
-            self._unrepaid.clear()
-        job.report.replaced_graphs += self._keys_before_change.pop(found.signature, _keys(route)) != _keys(route)
-        self._remember(found.signature, route)
+        was_costly = recording.has_computed or not all(each.is_cpu for each in found.call.inputs)
+        if recording.has_new_numbers and not was_costly:
+            self._backoff.end()
+            self._outcomes.forgive()
+        job.report.replaced_graphs += self._outcomes.add(found.signature, route, was_costly=was_costly)
 
-    def _note_refusal(self, job: Job, signature: _Signature, refusal: Ineligible) -> None:
+    def _note_refusal(self, job: Job, signature: Signature, refusal: Ineligible) -> None:
         # Many models set something up on their first call, which is not worth a notice.
-        is_settling = (str(refusal) == WRITES_STATE and not self._fruitless) or isinstance(refusal, NewHoles)
-        if isinstance(refusal, WritesState):
-            self._outcomes.clear()
+        is_settling = str(refusal) == WRITES_STATE and not self._backoff.strikes
         if isinstance(refusal, NotFinite):
             self._met_a_nan = True
+        elif isinstance(refusal, WritesState):
+            self._outcomes.drop_all()
+            self._backoff.strike(refusal, 3, self._guards.reading)  # type: ignore[union-attr]
         elif isinstance(refusal, Unsettled):
-            self._count_fruitless(refusal, weight=3)
-        else:
-            self._remember(signature, refusal)
-            self._unrepaid.add(signature)
-        job.count_eager_call(self.name, refusal, quietly=is_settling)
-
-    def _remember(self, signature: _Signature, outcome: Route | Ineligible) -> Route | Ineligible:
-        self._outcomes[signature] = outcome
-        if len(self._outcomes) > MAX_KINDS_OF_CALL:
-            self._outcomes.popitem(last=False)
-        return outcome
-
-    def _count_fruitless(self, reason: Ineligible, weight: int = 1) -> None:
-        """Recording on every call would be slower than eager, so rest for longer and longer."""
-        self._fruitless += weight
-        if self._fruitless > MAX_FRUITLESS_RECORDINGS:
-            self._rest = (2 ** min(self._fruitless - 5, 8), reason)
-
-
-def _is_outdated(job: Job, route: Route) -> bool:
-    return route.forks > MAX_FORKS or any(each.is_outdated(job) for each in route.executables)
-
-
-def _keys(route: Route) -> list[str]:
-    return [each.key for each in route.executables]
+            self._backoff.strike(refusal, 3)
+        elif not isinstance(refusal, Patched):  # which the next call finds before it records
+            self._outcomes.add(signature, refusal, was_costly=True)
+        job.count_eager_call(self.name, refusal, quietly=is_settling or isinstance(refusal, Patched))

@@ -88,13 +88,17 @@ class DerivedWeights:
         self.model_bytes = 0
         self.lock = threading.RLock()  # values are refreshed in place, so whoever reads them holds it
         self._entries: dict[Hashable, _Entry] = {}  # the least recently used first
-        self._ids_in_use: dict[str, list[int]] = {}  # by region
+        self._ids_in_use: dict[str, dict[int, int]] = {}  # by region and slot
         self._stream: Any = None
         self._text = _LatestText()
 
     @property
     def bytes_held(self) -> int:
         return sum(entry.value.nbytes for entry in list(self._entries.values()))
+
+    @property
+    def holds_any(self) -> bool:
+        return bool(self._entries)
 
     def bytes_for(self, mode: str) -> int:
         return sum(entry.value.nbytes for entry in list(self._entries.values()) if entry.mode == mode)
@@ -106,13 +110,13 @@ class DerivedWeights:
     def budget_for_prompts(self, on_cpu: bool) -> float:
         return max(SHARE_FOR_PROMPTS * self.model_bytes, SMALLEST_BUDGET / 16 if on_cpu else 0)
 
-    def drop_replaced(self, region: str, tensors: Sequence[Tensor]) -> None:
+    def drop_replaced(self, region: str, ids: dict[int, int]) -> None:
         """A replaced weight may live on, as Forge's backup or beneath a merged LoRA, and would hold its values."""
-        ids = list(map(id, tensors))
         with self.lock:
-            before, self._ids_in_use[region] = self._ids_in_use.get(region, ids), ids
-            if before != ids:
-                replaced = set(before).difference(ids)
+            before = self._ids_in_use.setdefault(region, ids)
+            if not ids.items() <= before.items():
+                replaced = {before.get(slot, 0) for slot in ids}.difference(ids.values())
+                before.update(ids)
                 self._entries = {key: each for key, each in self._entries.items() if not each.comes_from(replaced)}
 
     def fetch(

@@ -3,27 +3,36 @@
 import collections
 import threading
 import weakref
+from collections.abc import Iterable
 
 from torch import nn
 
+from ..capture.low_rank import has_room_for_copies
+from .channels_last import ChannelsLastWeights
 from .derived import DerivedWeights
-from .filters import Filters
 from .merged import MergedWeights
 from .prompts import PromptValues
 
 
 class Memory:
+    """Freeing it never changes a result."""
+
     def __init__(self, model: nn.Module | None = None) -> None:
         self.model = weakref.ref(model) if model is not None else lambda: None
         self.prompts = PromptValues()
         self.derived = DerivedWeights()
-        self.filters = Filters()
+        self.channels_last = ChannelsLastWeights()
         self.merged: dict[str, MergedWeights] = collections.defaultdict(MergedWeights)  # by region
         self.between_steps = threading.local()  # what the modes keep
 
     @property
     def merged_bytes(self) -> int:
         return sum(each.bytes_held for each in list(self.merged.values()))
+
+    def has_room_to_merge(self, modules: Iterable[nn.Module]) -> bool:
+        """The LoRAs in these modules. A block's copies must leave room for those of all the others."""
+        model = self.model()
+        return has_room_for_copies(modules if model is None else model.modules(), self.merged_bytes)
 
     def end_sampling(self) -> None:
         self.between_steps = threading.local()
@@ -34,4 +43,4 @@ class Memory:
             self.prompts.release()
             self.merged.clear()
         self.end_sampling()
-        self.filters.restore()
+        self.channels_last.restore()

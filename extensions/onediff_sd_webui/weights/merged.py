@@ -24,24 +24,26 @@ class MergedWeights:
     def bytes_held(self) -> int:
         return sum(each.nbytes for each in list(self._copies.values()))
 
-    def put_into(self, tensors: list[Tensor], updates: Updates, version: Hashable) -> list[Tensor]:
+    def copies(self, tensors: list[Tensor], updates: Updates, version: Hashable) -> dict[int, Tensor]:
+        """By slot, for the weights and strengths as they are now."""
         bases = [tensors[slot] for slot in updates]
         factors = [tensors[slot] for layer in updates.values() for each in layer for slot in each[:2]]
-        made_from = (updates, list(map(state_of, (*bases, *factors))))
+        strengths = [each.strength for layer in updates.values() for each in layer]
+        made_from = (updates, strengths, list(map(state_of, (*bases, *factors))))
         if version is None or (version, made_from) != (self._checked_at, self._made_from):
             digest = digest_of([*bases, _flatten_dense_tensors(factors)])  # peft writes through `.data`
             if made_from != self._made_from or not torch.equal(digest, self._digest):
                 self._made_from = None
                 self._copies = {slot: self._merge(tensors, slot, layer) for slot, layer in updates.items()}
             self._made_from, self._digest, self._checked_at = made_from, digest, version
-        return [self._copies.get(slot, tensor) for slot, tensor in enumerate(tensors)]
+        return self._copies
 
     def _merge(self, tensors: list[Tensor], slot: int, updates: Sequence[Update]) -> Tensor:
         weight = tensors[slot]
         wide = torch.promote_types(weight.dtype, torch.float32)
         total = weight.flatten(1).to(wide, copy=True)
-        for down, up, strength in updates:
-            total.addmm_(tensors[up].flatten(1).to(wide), tensors[down].flatten(1).to(wide), alpha=strength)
+        for each in updates:
+            total.addmm_(*(tensors[at].flatten(1).to(wide) for at in (each.up, each.down)), alpha=each.strength)
         copy = self._copies.pop(slot, None)  # used again, since a CUDA graph holds its address
         if copy is None or (copy.shape, copy.dtype, copy.device) != (weight.shape, weight.dtype, weight.device):
             with torch.inference_mode(False):  # so that it has a version, by which derived weights follow it

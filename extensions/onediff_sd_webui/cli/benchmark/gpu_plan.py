@@ -107,7 +107,7 @@ def count_by_blocks(part: Part, inputs: Sequence[Tensor]) -> dict[str, Counts]:
             steps[key] = _native_step(call, list(block.parameters()), given, is_block=True)
         return steps[key](given)
 
-    for block in stack_of(part.model, dict(blocks_in(part.model, lambda _: False)), Host()):
+    for block in stack_of(part.model, dict(blocks_in(part.model)), Host()):
         vars(block)["forward"] = functools.partial(answer, block)
     part(*inputs)
     return {"eager": eager, "native": _counted(lambda: part(*inputs))}
@@ -127,10 +127,8 @@ def _native_step(
     recorder = Recorder(inputs, lambda tensor: slots.get(id(tensor)))
     if is_a_unet:
         recorder.give_role(TIMESTEP, inputs[1])
-    with recorder.listening():
-        result = model(*inputs)
-    results, outline = flatten(result)
-    recording = recorder.finish(results)
+    results, outline = flatten(recorder.record(model, *inputs))
+    recording = recorder.cut(results)
     graph = serialise.loads(serialise.dumps(recording.graph).replace('"meta"', '"cuda:0"'))
     passes.rewrite(graph, is_block=is_block, attention={ANY_SHAPE: "efficient"}, of_engine=[use_cuda_kernels])
     program = Program(serialise.loads(serialise.dumps(graph).replace('"cuda:0"', '"meta"')))
@@ -143,7 +141,14 @@ def _native_step(
         for each in program.derived
     ]
     resident, routine = [*weights, *derived, *program.constants()], program.ways[bool(program.halved_inputs)]
-    return lambda given: rebuild(outline, routine([*program.fresh_values(given, weights), *resident]))
+    result_slots: list[Any] = list(map(recorder.slots.find, results))
+
+    def step(given: Sequence[Tensor]) -> Any:
+        values = dict(enumerate(given))
+        recording.handover.apply(values, routine([*program.fresh_values(given, weights), *resident]))
+        return rebuild(outline, [values[slot] for slot in result_slots])
+
+    return step
 
 
 def _as_text(figures: dict[str, Any]) -> str:

@@ -21,8 +21,8 @@ from ...hosts.python.library import compile
 from ...reporting import stats
 from ...runtime.job import Settings
 from ...runtime.model import CompiledModel
-from ...runtime.pieces import Route
 from ...runtime.region import Region
+from ...runtime.routes import Route
 from . import floor, peers
 from .plan import DTYPES, ENGINES, EXPORTERS, IMAGE, INDUCTOR, MODES, UNBUILT, Plan
 

@@ -83,7 +83,7 @@ def _attached(wish: Wish, guider: Any, latents: Any, steps: int, is_noisy: bool,
                 subject._replace(part=model.name),
                 modes=modes if model is denoiser else {},
                 capture_lasts=steps if is_tight or not stays else math.inf,
-                turns_filters=stays and model is denoiser and all(map(_has_own_weights, _controls(guider))),
+                channels_last=stays and model is denoiser and all(map(_has_own_weights, _controls(guider))),
             )
             undo.enter_context(model.job(settings, report))
         SESSION.parts.free_idle_denoisers([denoiser, *controls])

@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from ...capture.attention import AttentionSpan
-from ...capture.forwards import is_own_forward
 from ...capture.host import Args, Host, Kwargs, Sampling, Trust, package_of
 from ...capture.patches import describe_callable
+from ...capture.vouched import Vouched, Way, has_own_forward
 from ...graph.nodes import LATENTS, TIMESTEP
 from ...runtime.model import CompiledModel
 from ..attention import ATTENTION_HELPERS
@@ -60,18 +60,16 @@ class PatchedModels(Host):
     def attention_span(self, frame: FrameType) -> AttentionSpan | None:
         return attention.span_of(frame)
 
-    def fetches_weights(self, module: nn.Module) -> bool:
+    def vouch_for(self, module: nn.Module) -> Vouched | None:
         attributes = vars(module)
         if (weight := attributes["_parameters"].get("weight")) is None:
-            return False
+            return super().vouch_for(module)
         casts = getattr(module, "comfy_cast_weights", False) or attributes.get("parameters_manual_cast")
         is_away = casts and (_OFFLOADED in attributes or (weight.is_cpu and self.device() != "cpu"))
         fetches = is_away or any(map(attributes.get, _FETCHING)) or hasattr(module, _IN_FP8)
-        return bool(fetches) and is_own_forward(module, module.forward)
+        return Vouched(Way.CALL) if fetches and has_own_forward(module) else super().vouch_for(module)
 
-    def graph_arguments(
-        self, module: nn.Module | None, args: Args, kwargs: Kwargs, has_holes: bool
-    ) -> tuple[Args, Kwargs]:
+    def graph_arguments(self, module: nn.Module | None, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         if module is None:
             return args, kwargs
         names = _parameters_of(type(module).forward)
@@ -80,21 +78,17 @@ class PatchedModels(Host):
             given["control"] = {place: list(residuals) for place, residuals in given["control"].items()}
         given.pop("control_model", None)  # Forge passes it, and nothing reads it
         if isinstance(given.get(options.NAME), dict):
-            is_whole = CompiledModel.of(module) is not None
+            describe, is_whole = functools.partial(describe_callable, self), CompiledModel.of(module) is not None
+            options.refuse_patches(given[options.NAME], module, is_whole, describe)
             _note_whereabouts(module, args, given[options.NAME])
-            given[options.NAME] = self._for_a_graph(module, given[options.NAME], is_whole, has_holes)
+            given[options.NAME] = options.without_notes(given[options.NAME], self._words_named_in(module))
         by_position = (*map(given.pop, names[: len(args)]), *args[len(names) :])
         return by_position, given
 
-    def _for_a_graph(self, module: nn.Module, given: options.Options, is_whole: bool, has_holes: bool) -> Any:
-        describe = functools.partial(describe_callable, self)
-        if is_whole:
-            options.refuse_wrappers(given, describe)
-        if has_holes or options.has_patches(given, module, is_whole):
-            return options.with_holes(given, describe)
+    def _words_named_in(self, module: nn.Module) -> frozenset[str]:
         if module not in self._words:
             self._words[module] = options.words_named_in(module, self.is_model_code)
-        return options.without_notes(given, self._words[module])
+        return self._words[module]
 
     @functools.cached_property
     def _words(self) -> weakref.WeakKeyDictionary[nn.Module, frozenset[str]]:

@@ -10,8 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from ...capture.holes import Hole
-from ...graph.nodes import Ineligible
+from ...capture.patches import Patched
 
 NAME = "transformer_options"
 _ON_NORMS, _ON_ATTENTION = "group_norm_wrapper", "optimized_attention_override"
@@ -36,43 +35,37 @@ def without_notes(options: Options, named: frozenset[str]) -> Options:
     }
 
 
-def with_holes(options: Options, describe: Callable[[Any], str]) -> Options:
-    def as_holes(kind: str, patches: Any) -> Any:
-        if isinstance(patches, dict):
-            return {key: as_holes(key if isinstance(key, str) else kind, each) for key, each in patches.items()}
-        if isinstance(patches, list):
-            return [as_holes(kind, each) for each in patches]
-        is_bare = callable(patches) and not isinstance(patches, Hole)
-        return Hole(patches, f"it is a patch ({kind}: {describe(patches)})") if is_bare else patches
-
-    kept = (key for key in options if key not in _FOR_THE_SAMPLER)
-    return {key: as_holes(key, options[key]) if key in _PATCH_KEYS else options[key] for key in kept}
+def refuse_patches(options: Options, module: nn.Module, is_whole: bool, describe: Callable[[Any], str]) -> None:
+    """If a call of this model, block or layer could run one."""
+    layers: dict[str, str] = {}
+    for kind, patch in _patches_in(options, module, is_whole):
+        if (path := kind if kind in _BETWEEN_BLOCKS or kind in _ON_THE_WHOLE else "") not in layers:
+            layers[path] = f"it is a patch ({kind}: {describe(patch)})"
+    if layers:
+        raise Patched(next(iter(layers.values())), layers)
 
 
-def refuse_wrappers(options: Options, describe: Callable[[Any], str]) -> None:
-    """Those that run inside the model's `forward`, around all of it."""
-    for wrappers in options.get("wrappers", {}).get("diffusion_model", {}).values():
-        for wrapper in wrappers:
-            raise Ineligible(f"other code runs in it ({describe(wrapper)})")
-
-
-def has_patches(options: Options, module: nn.Module, is_whole: bool) -> bool:
-    """Whether a call of this model or block could run one."""
-    if options.get(_ON_NORMS) or (is_whole and any(map(options.get, _ON_THE_WHOLE))):
-        return True
+def _patches_in(options: Options, module: nn.Module, is_whole: bool) -> Iterator[tuple[str, Any]]:
+    """Each with its kind."""
+    if is_whole:
+        for wrappers in options.get("wrappers", {}).get("diffusion_model", {}).values():
+            yield from (("wrapper", each) for each in wrappers)
+        yield from ((kind, each) for kind in _ON_THE_WHOLE for each in options.get(kind) or ())
+    if options.get(_ON_NORMS):
+        yield _ON_NORMS, options[_ON_NORMS]
     if hasattr(module, "in_layers"):  # a ResBlock
-        return False
-    return _ON_ATTENTION in options or any(is_whole or is_here for is_here in _patches_in(options))
-
-
-def _patches_in(options: Options) -> Iterator[bool]:
-    """For each, whether it lies in the block that is running."""
+        return
+    if _ON_ATTENTION in options:
+        yield _ON_ATTENTION, options[_ON_ATTENTION]
+    if type(module).__name__ == "CrossAttention" and hasattr(module, "to_out"):  # its block runs the patches
+        return
     for kind, patches in options.get("patches", {}).items():
-        yield from (kind not in _BETWEEN_BLOCKS for _ in patches)
-    for kind, by_place in options.get("patches_replace", {}).items():
-        for place in by_place:
-            is_here = not isinstance(place, tuple) or place[:2] == options.get("block", place[:2])
-            yield is_here and kind not in _BETWEEN_BLOCKS
+        yield from ((kind, each) for each in patches if is_whole or kind not in _BETWEEN_BLOCKS)
+    for kind, by_block in options.get("patches_replace", {}).items():
+        for block, patch in by_block.items():
+            is_here = not isinstance(block, tuple) or block[:2] == options.get("block", block[:2])
+            if is_whole or (is_here and kind not in _BETWEEN_BLOCKS):
+                yield kind, patch
 
 
 def words_named_in(module: nn.Module, is_model_code: Callable[[str], bool]) -> frozenset[str]:

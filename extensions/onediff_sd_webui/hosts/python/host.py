@@ -8,16 +8,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...capture.forwards import is_own_forward
 from ...capture.host import Host, Sampling, Trust, sigmas_of
+from ...capture.vouched import Vouched
+from . import loading
 
 # transformers 5 gathers hidden states by hooks, into a collector that lasts for one call of the model.
 _CAPTURING = "transformers.utils.output_capturing"
-_WRAPPING_MODULES = ("accelerate.hooks", "diffusers.hooks.hooks")
-_FETCHING_HOOKS = (
-    *("AlignDevicesHook", "GroupOffloadingHook", "LayerExecutionTrackerHook", "LazyPrefetchGroupOffloadingHook"),
-    *("LayerwiseCastingHook", "PeftInputAutocastDisableHook"),
-)
 
 
 class _Identity:
@@ -38,22 +34,10 @@ class PythonHost(Host):
     ignored_attributes = Host.ignored_attributes | {"_apply", "_hf_hook", "_old_forward", "_diffusers_hook"}
 
     def wrapped_forwards(self, module: nn.Module) -> list[tuple[dict[str, Any], str]]:
-        links = getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ())[:1]
-        in_diffusers = [(vars(link), key) for link in links for key in ("original_forward", "forward")]
-        return [(vars(module), "_old_forward"), *in_diffusers]
+        return loading.wrapped_forwards(module)
 
-    def fetches_weights(self, module: nn.Module) -> bool:
-        attributes = vars(module)
-        if (forward := attributes.get("forward")) is None:
-            return False
-        hooks = list(getattr(attributes.get("_diffusers_hook"), "hooks", {}).values())
-        hooks += filter(None, [attributes.get("_hf_hook")])
-        origin = getattr(getattr(forward, "func", None), "__module__", None)
-        return (
-            origin in _WRAPPING_MODULES
-            and all(type(hook).__name__ in _FETCHING_HOOKS for hook in hooks)
-            and any(is_own_forward(module, table.get(key)) for table, key in self.wrapped_forwards(module))
-        )
+    def vouch_for(self, module: nn.Module) -> Vouched | None:
+        return loading.vouch_for(module)
 
     def sampling(self) -> Sampling:
         """From the pipeline that is calling. Its scheduler makes a new tensor of timesteps for each image."""

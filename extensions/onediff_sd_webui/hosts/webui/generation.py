@@ -108,12 +108,11 @@ class Generation:
             ]
             size = size_in_pixels(latents, PIXELS_PER_LATENT)
             in_use = [self._model(module, name) for module, name in denoisers]
-            self._undo.enter_context(self._host.patches_as_holes())
             lasts = self._life_of_a_capture(latents, steps)
             for model in in_use:
                 chosen = self._settings(model.name, size, self._p.batch_size)
                 chosen = chosen._replace(
-                    capture_lasts=lasts, turns_filters=self._parts.stay_put, times=self.request.times
+                    capture_lasts=lasts, channels_last=self._parts.stay_put, times=self.request.times
                 )
                 self._undo.enter_context(model.job(chosen, self.report))
             self._parts.free_idle_denoisers(in_use)
@@ -123,7 +122,7 @@ class Generation:
         self.add_notices(list(self.report.notices.values()))
         eager_calls = stats().eager_calls - self._counted_at_start.eager_calls
         self._p.extra_generation_params[infotext.KEY] = infotext.describe(
-            self.report.engines, eager_calls + len(self.report.holes)
+            self.report.engines, eager_calls + len(self.report.breaks)
         )
         self._p.extra_generation_params.update(infotext.describe_modes(self.report.modes))
 
@@ -172,7 +171,7 @@ class Generation:
         # Live previews decode on a thread of their own, in the middle of steps.
         if threading.get_ident() != self._thread or not isinstance(given, Tensor) or given.dim() not in (4, 5):
             return original(*args, **kwargs)
-        self._parts.restore_filters()  # since the host may now move the UNet, or make copies of its weights
+        self._parts.restore_weight_layouts()  # since the host may now move the UNet, or make copies of its weights
         offloads = self._host.offloads_weights()
         if offloads:
             self._parts.free_memory()

@@ -168,7 +168,7 @@ class Session:
                 self.parts.free_memory()
 
     def _around_activation(self, activate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.parts.restore_filters()  # or Forge's backups and merged copies would keep their layout
+        self.parts.restore_weight_layouts()  # or Forge's backups and merged copies would keep their layout
         result = self.swaps.around_activation(activate, *args, **kwargs)
         if generation := self._generation():
             misfits = self.host.misfits(name for name, _ in self.host.active_loras())

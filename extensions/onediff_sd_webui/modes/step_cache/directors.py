@@ -22,6 +22,7 @@ from .tracks import CROWDED, FEW_STEPS, Call, SamplingPass, Track, extrapolated,
 _SHORTEST_STACK = 3  # blocks; shorter ones only refine the text or the noise
 _VALUES_WATCHED = 1 << 18  # of the first block's result, at most
 _PATCHED = "the step cache is off because a patch keeps the UNet's deep layers from being skipped"
+_WATCHED = "the step cache is off because other code reads the results of the blocks that it would skip"
 _RESTLESS = "the step cache is off because this model's first block changes too much from step to step"
 
 
@@ -32,6 +33,9 @@ def director_for(call: ModelCall, pace: Pace) -> Director | None:
         return None
     if has_few_steps(sampling.steps):
         call.tell(FEW_STEPS)
+        return None
+    if call.is_watched:
+        call.tell(_WATCHED)
         return None
     steps = call.state.setdefault("calls", SamplingPass(may_rise=call.is_transformer))
     if (track := steps.follow(found, sampling.word, adds_noise=sampling.adds_noise)) is None:
@@ -50,7 +54,7 @@ def _as_a_call(call: ModelCall) -> Call | None:
     guides = [value for name, value in given.items() if name not in steady and name != "transformer_options"]
     conditions = list(tensors_in(steady))
     plain = [value for value in steady.values() if isinstance(value, (int, float, str))]
-    source = call.weights(), layouts_of([*latents, *conditions]), tuple(plain)
+    source = call.source(), layouts_of([*latents, *conditions]), tuple(plain)
     joined = latents[0] if len(latents) == 1 else torch.cat([each.flatten() for each in latents])[None]
     return Call(source, joined, timesteps[0], conditions, list(tensors_in(guides)))
 

@@ -15,6 +15,7 @@ from ...graph.nodes import (
     add_call,
     add_placeholder,
     calls,
+    calls_host,
     drop_unused,
     input_for,
     inputs_of,
@@ -33,6 +34,8 @@ _FEWEST_SKIPS = 3
 
 def split(recorded: fx.Graph, steps_per_full_step: int) -> Split:
     """The full graph also yields the deep features. Raises Ineligible for any model but a UNet."""
+    if any(map(calls_host, recorded.nodes)):
+        raise Ineligible("some of its layers run as they are, such as a LoRA that cannot be merged")
     text = serialise.dumps(recorded)
     full, shallow = serialise.loads(text), serialise.loads(text)
     features = _deep_features(full)

@@ -1,9 +1,8 @@
 """What the runtime must know about AUTOMATIC1111's WebUI."""
 
-import contextlib
 import math
 import os
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -12,7 +11,6 @@ from modules.hypernetworks import hypernetwork
 from torch import nn
 
 from ....capture.attention import AttentionSpan, HostAttention, Method
-from ....capture.holes import Hole
 from ....capture.host import Sampling, Trust, package_of, sigmas_of
 from ....graph.nodes import Ineligible
 from ...attention import ATTENTION_HELPERS, on_images, on_tokens, without_convolutions, without_projections
@@ -46,10 +44,6 @@ _ATTENTION_FUNCTIONS = {  # None: it only calls torch's
     "xformers_attention_forward": Method.FUSED,
     "xformers_attnblock_forward": Method.FUSED,
 }
-_APPLY_HYPERNETWORKS: Any = getattr(hypernetwork, "apply_hypernetworks", None)
-_HYPERNETWORKS = Hole(
-    lambda *args, **kwargs: _APPLY_HYPERNETWORKS(shared.loaded_hypernetworks, *args, **kwargs), "it is a hypernetwork"
-)
 
 
 class A1111(Adapter):
@@ -109,17 +103,9 @@ class A1111(Adapter):
         # Classes that an extension inserts into the UNet are not the model's own.
         return super().trust(code, namespace, _MODEL_PACKAGES)
 
-    @contextlib.contextmanager
-    def patches_as_holes(self) -> Iterator[None]:
-        if not shared.loaded_hypernetworks or hypernetwork.apply_hypernetworks is not _APPLY_HYPERNETWORKS:
-            yield
-            return
-        hypernetwork.apply_hypernetworks = _apply_hypernetworks_in_a_hole
-        try:
-            yield
-        finally:
-            if hypernetwork.apply_hypernetworks is _apply_hypernetworks_in_a_hole:
-                hypernetwork.apply_hypernetworks = _APPLY_HYPERNETWORKS
+    def patch_in(self, module: nn.Module) -> str | None:
+        is_reached = shared.loaded_hypernetworks and type(module).__name__.endswith("CrossAttention")
+        return "it is a hypernetwork" if is_reached else None
 
     def wraps_without_effect(self, module: nn.Module, forward: Any) -> bool:
         """Hypertile leaves its wrappers in place when it is switched off."""
@@ -154,12 +140,6 @@ class A1111(Adapter):
 
     def _note_merge(self, seconds: float) -> None:
         self.merge_seconds += seconds
-
-
-def _apply_hypernetworks_in_a_hole(hypernetworks: Any, *args: Any, **kwargs: Any) -> Any:
-    if hypernetworks is shared.loaded_hypernetworks:
-        return _HYPERNETWORKS(*args, **kwargs)
-    return _APPLY_HYPERNETWORKS(hypernetworks, *args, **kwargs)
 
 
 def _is_hypertile_wrapper(code: CodeType, namespace: dict[str, Any]) -> bool:

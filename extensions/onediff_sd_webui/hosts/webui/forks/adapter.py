@@ -68,10 +68,6 @@ class Adapter(Host):
         """Meanwhile the host's own plans allow for VRAM that we hold, although torch counts it as free."""
         return contextlib.nullcontext()
 
-    def patches_as_holes(self) -> contextlib.AbstractContextManager[None]:
-        """Meanwhile the host's functions that run a user's code inside a layer are wrapped in a `Hole`."""
-        return contextlib.nullcontext()
-
     def device(self) -> str:
         return str(devices.device)
 

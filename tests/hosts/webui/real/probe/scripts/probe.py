@@ -274,7 +274,7 @@ def state():
         "latents": latest["latents"].nan_to_num().flatten().tolist(),
         "comments": "\n".join(latest["p"].comments),
         "unet": id(unet()),
-        "holes": sorted(job.report.holes) if (job := getattr(vars(unet()).get("_onediff"), "latest", None)) else [],
+        "holes": sorted(job.report.breaks) if (job := getattr(vars(unet()).get("_onediff"), "latest", None)) else [],
         "attended": sorted(latest["attended"]),
         "turned_filters": [latest["turned"], turned_filters()],  # in the last step, and now
         "left_behind": sum(is_ours(vars(owner).get(name)) for owner, name in [*owners, (extra_networks, "activate")]),

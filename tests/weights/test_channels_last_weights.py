@@ -28,7 +28,7 @@ def job(cache_dir, monkeypatch):
 
     def begin(net, turns=True):
         model = CompiledModel.of(net) or CompiledModel(net, PythonHost())
-        return model.job(Settings(graphs, "replay", turns_filters=turns))
+        return model.job(Settings(graphs, "replay", channels_last=turns))
 
     return begin
 

@@ -1,6 +1,6 @@
-"""Turns the host's convolution filters channels-last while graphs run, and back afterwards.
+"""Turns the host's convolution weights channels-last while graphs run, and back afterwards.
 
-Tensor cores want that layout, and a second copy would take a third of the model's size. So each filter is reordered
+Tensor cores want that layout, and a second copy would take a third of the model's size. So each weight is reordered
 within its own memory, which also keeps the address that a CUDA graph holds.
 """
 
@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 
-class Filters:
+class ChannelsLastWeights:
+    """Knows which weights are turned at present."""
+
     def __init__(self) -> None:
         self._turned: list[tuple[str, weakref.ref[Tensor]]] = []  # with the region that asked
         self._lock = threading.Lock()

@@ -1,0 +1,92 @@
+"""Records the layers that the host vouches for. Their wrappers never run under the recorder."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from .guards import Guards
+from .low_rank import LoraCollector
+from .observer import Observer
+from .record import Recorder
+from .structure import map_leaves
+from .vouched import PACKED, TENSOR_TABLES, Loan, Vouched, Way, weights_of
+
+_CALL = "_call_impl"  # the method that runs a module's hooks and its forward
+_UNMERGED = "its LoRA cannot be merged into its weight"
+
+
+class LayerRecorder:
+    """Takes over the calls of those layers on the recording's thread, from `start` to `stop`."""
+
+    def __init__(self, guards: Guards, recorder: Recorder, observer: Observer, loras: LoraCollector) -> None:
+        self.called_whole: dict[nn.Module, str] = {}  # with the causes
+        self._recorder, self._observer, self._loras = recorder, observer, loras
+        self._vouched = dict(guards.snapshot.vouched)
+        self._taken = [layer for layer in self._vouched if _CALL not in vars(layer)]
+        self._thread = threading.get_ident()
+
+    def start(self) -> None:
+        for layer in self._taken:
+            vars(layer)[_CALL] = functools.partial(self._on_call, layer)
+
+    def stop(self) -> None:
+        for layer in self._taken:
+            vars(layer).pop(_CALL, None)
+        self._taken = []
+
+    def _on_call(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        recorder, vouched = self._recorder, self._vouched[layer]
+        call = functools.partial(_call_directly, layer)
+        if threading.get_ident() != self._thread or not recorder.is_recording:
+            return call(*args, **kwargs)
+        if vouched.way in (Way.CAST, Way.FETCH):
+            return self._record_forward(layer, vouched, args, kwargs)
+        with self._observer.looking_away():
+            is_packed = vouched.way is Way.CALL or sum(each in self._vouched for each in layer.modules()) > 1
+            plain = None if is_packed or kwargs or len(args) != 1 else self._loras.plain_call(layer, args[0])
+            if plain is None:
+                self.called_whole[layer] = PACKED if is_packed else _UNMERGED
+                return recorder.call_host(call, args, kwargs)
+            return recorder.record_as(*plain, functools.partial(call, *args))
+
+    def _record_forward(self, layer: nn.Module, vouched: Vouched, args: Any, kwargs: Any) -> Any:
+        if vouched.device is not None:
+            args, kwargs = map_leaves((args, kwargs), lambda x: x.to(vouched.device) if isinstance(x, Tensor) else x)
+        forward, weights = vouched.forward or type(layer).forward, weights_of(layer)
+        if vouched.way is Way.CAST:
+            if vouched.dtype is None:
+                return forward(layer, *args, **kwargs)
+            cast = {name: each.to(vouched.dtype) for name, each in weights.items() if each.is_floating_point()}
+            return _call_with(cast, layer, forward, args, kwargs)
+        loan, fetched = Loan(layer, vouched), tuple[Tensor, ...]()
+        try:
+            with self._observer.looking_away():
+                fetched = self._recorder.fetch(loan)
+            return _call_with(dict(zip(weights, fetched, strict=True)), layer, forward, args, kwargs)
+        finally:
+            with self._observer.looking_away():
+                self._recorder.release(loan, fetched)
+
+
+def _call_directly(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(type(layer), _CALL)(layer, *args, **kwargs)
+
+
+def _call_with(
+    weights: dict[str, Tensor], layer: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    """On a shallow copy that has these weights. What the forward stores in the copy reaches the layer."""
+    copy, attributes = object.__new__(type(layer)), dict(vars(layer))
+    for table in TENSOR_TABLES:
+        attributes[table] = {name: weights.get(name, own) for name, own in attributes[table].items()}
+    vars(copy).update(attributes)
+    before = weights_of(copy)
+    try:
+        return forward(copy, *args, **kwargs)
+    finally:
+        vars(layer).update({name: each for name, each in vars(copy).items() if attributes.get(name, copy) is not each})
+        for table in TENSOR_TABLES:
+            vars(layer)[table].update({n: each for n, each in attributes[table].items() if before.get(n) is not each})

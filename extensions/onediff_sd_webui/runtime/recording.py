@@ -1,0 +1,201 @@
+"""The cold path: runs the model's code once under the recorder, and makes a route of what it did."""
+
+import contextlib
+import functools
+import gc
+import operator
+import threading
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..cache import machine
+from ..cache.store import make_key
+from ..capture.edits import CHANGES_ITS_ARGUMENTS, Containers, Edits
+from ..capture.guards import Guards, refuse_gradients
+from ..capture.layers import LayerRecorder
+from ..capture.low_rank import LoraCollector
+from ..capture.observer import Observer
+from ..capture.record import RecordedPiece, Recorder
+from ..capture.structure import flatten, layouts_of, rebuild
+from ..graph.ambient import Ambient
+from ..graph.nodes import Ineligible, Unsettled, results_of
+from ..reporting import count
+from .breaks import Cutter, fill
+from .compile import PieceCompiler
+from .executable import Binding, Executable
+from .job import Job
+from .refusals import WRITES_STATE, WritesState
+from .resuming import Resumer
+from .routes import Halt, Piece, RegionCall, Route, Scope
+
+
+class _Thread(threading.local):
+    has_eager_regions = False  # they pass their calls through, as within a recording
+
+
+thread = _Thread()
+
+
+class Recording:
+    """Of one call of a region. `on_foreign` hears of code that must not be recorded, once the recorder is off."""
+
+    def __init__(
+        self, job: Job, guards: Guards, call: RegionCall, kind: str, on_foreign: Callable[[str, FrameType], None]
+    ) -> None:
+        """`kind` names the model's class. It only keeps memos small, and finds no graph."""
+        self.has_new_numbers = False
+        self._job, self._guards, self._call, self._on_foreign = job, guards, call, on_foreign
+        self._executables: list[Executable] = []
+        self._containers = Containers(call.args, call.kwargs)
+        self._known_modules = len(guards.snapshot.modules)
+        self._reachable: list[Tensor] = []
+        device = next((each.device for each in call.inputs if not each.is_cpu), torch.device("cpu"))
+        circumstances = str(layouts_of(call.inputs)), str(Ambient.now().autocast), machine.identity(device)
+        self._memo_key = make_key("memo", kind, *circumstances)
+        self._memo = job.settings.graphs.memo(self._memo_key)
+        self._recorder = Recorder(call.inputs, self._weight_slot, self._memo.layouts, job.host.op_libraries)
+        self._observer = Observer(job.host, guards, self._recorder, job.is_transformer, self._give_way)
+        modules = (module for _, module in guards.snapshot.modules)
+        self._loras = LoraCollector(self._weight_slot, functools.cache(lambda: job.memory.has_room_to_merge(modules)))
+        self._layers = LayerRecorder(guards, self._recorder, self._observer, self._loras)
+        self._cutter = Cutter(job, call, self._recorder, self._weight_slot, self._piece_before_a_break)
+        self._recorder.on_break = self._cutter.on_break
+        self._resumer: Resumer | None = None
+        self._collects_garbage = gc.isenabled()
+
+    @property
+    def has_computed(self) -> bool:
+        """Whether some of the model's arithmetic was done eagerly."""
+        return self._recorder.deferral.has_computed
+
+    def resume(self, halt: Halt, refusal: Ineligible | None) -> None:
+        self._recorder.deferral.learned.update(halt.layouts)
+        self._recorder.deferral.use_what_was_learned()
+        self._resumer = Resumer(self._recorder, halt, refusal)
+
+    def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs the model's code. Its result may be lazy until `finish` or `eager_result`."""
+        count("recordings")
+        self._job.memory.channels_last.restore()
+        try:
+            try:
+                gc.disable()  # or the observer would take other people's finalisers for patches
+                thread.has_eager_regions = True
+                self._layers.start()
+                self._recorder.start()
+                self._observer.start()
+                result = function(*args, **kwargs)
+            finally:
+                self._stop()
+        except BaseException as error:
+            if not isinstance(error, Exception):  # a Ctrl-C can leave torch about to put a mode back
+                traceback.clear_frames(error.__traceback__)
+            self._stop()  # again, since that may have been what was interrupted
+            if self._recorder.deferral.has_others_than(()):
+                self._recorder.catch_up()
+            raise
+        if self._resumer:
+            self._resumer.check_arrival()
+        return result
+
+    def eager_result(self, recorded: Any) -> Any:
+        self._recorder.catch_up()
+        if error := self._recorder.deferral.error:
+            raise error
+        return recorded
+
+    def finish(self, recorded: Any) -> tuple[Route, Any]:
+        """The new pieces, and the call's result. Raises Ineligible where eager should answer."""
+        call, recorder, settings = self._call, self._recorder, self._job.settings
+        if self._guards.written_to():
+            raise WritesState(str(recorder.refusal or WRITES_STATE))
+        if recorder.refusal:
+            raise recorder.refusal
+        self._guards.refuse_patches(self._known_modules)  # the code may have led to more modules
+        self._guards.refuse_unrecordable(call.inputs)
+        self._containers.refuse_in(recorded)
+        results, outline = flatten((recorded, edits := self._edits()))
+        if flatten(rebuild(outline, results))[1] != outline:
+            raise Ineligible("its result cannot be put together again from its parts")
+        last, has_breaks = recorder.cut(results), bool(self._cutter.pieces or self._resumer)
+        if has_breaks and not {*map(id, (*call.inputs, *results))}.issuperset(map(id, recorder.slots.alive().values())):
+            raise Ineligible("it keeps a tensor from before a graph break")  # which resuming could not make again
+        piece, outputs = self._piece(last, is_whole=not has_breaks)
+        piece.result, piece.result_slots = outline, list(map(recorder.slots.find, results))  # type: ignore[arg-type]
+        result = piece.answer(call, fill(recorder, last, outputs))
+        for earlier, form in reversed(self._cutter.pieces):
+            earlier.branches[form], piece = piece, earlier
+        self._memo.layouts.update(recorder.deferral.learned)
+        latest = self._executables[-1].key if self._executables else ""
+        settings.graphs.keep_memo(self._memo_key, self._memo, settings.subject, latest)
+        self._job.report.keys.add(self._memo_key)
+        layouts = dict(recorder.deferral.use_what_was_learned()) if has_breaks else {}
+        return Route(piece, self._executables, bool(edits), layouts), result
+
+    def _stop(self) -> None:
+        self._observer.stop()
+        self._recorder.stop()
+        self._layers.stop()
+        thread.has_eager_regions = False
+        if self._collects_garbage:
+            gc.enable()
+
+    def _give_way(self, cause: str, frame: FrameType) -> None:
+        """The code in this frame finds real values, and nothing of the recording."""
+        self._recorder.refuse(cause)
+        self._stop()
+        self._on_foreign(cause, frame)
+
+    def _edits(self) -> Edits:
+        """To the containers among the arguments. Any other change to those is refused."""
+        call, edits = self._call, self._containers.edits(may_drop_tensors=self._call.scope is not Scope.MODEL)
+        self._containers.undo(edits)
+        try:
+            inputs, outline = flatten((call.args, call.kwargs), [])
+        finally:
+            self._containers.apply(edits)
+        if outline != call.outline or not all(map(operator.is_, inputs, call.inputs)):
+            raise Ineligible(CHANGES_ITS_ARGUMENTS)
+        return edits
+
+    def _weight_slot(self, tensor: Tensor) -> int | None:
+        return self._guards.snapshot.watchlist.slot_of(tensor)
+
+    def _piece_before_a_break(self, recorded: RecordedPiece) -> tuple[Piece, list[Tensor]]:
+        with contextlib.ExitStack() as afterwards:
+            afterwards.callback(self._job.memory.channels_last.restore)
+            afterwards.enter_context(self._observer.looking_away())
+            return self._piece(recorded, is_whole=False)
+
+    def _piece(self, recorded: RecordedPiece, is_whole: bool) -> tuple[Piece, list[Tensor]]:
+        job, call, snapshot = self._job, self._call, self._guards.snapshot
+        updates = self._loras.updates_for(recorded.graph, recorded.weight_slots)
+        if not results_of(recorded.graph):
+            return Piece(None, [], [], recorded.handover), []
+        if len(self._reachable) != len(snapshot.watchlist.tensor_ids):  # the code may have led to more
+            self._reachable = snapshot.watchlist.tensors()
+            refuse_gradients(call.inputs, self._reachable)
+        if any(self._weight_slot(tensor) is not None for tensor in call.inputs):
+            raise Unsettled("one of its inputs is also one of its weights")
+        if not job.memory.derived.model_bytes:  # a function's
+            job.memory.derived.fit_to(self._reachable)
+        name, whole_calls = f"{call.region} {len(self._executables)}", self._layers.called_whole
+        if not updates:
+            job.memory.merged.pop(name, None)
+        paths = {
+            f"{call.region}.{path}": whole_calls[x] for path, x in whole_calls and snapshot.modules if x in whole_calls
+        }  # type: ignore[union-attr]
+        whole_calls.clear()
+        is_nested = call.scope is not Scope.MODEL
+        functions, is_part = recorded.host_functions, is_nested or not is_whole
+        binding = Binding(call.region, name, recorded.weight_slots, updates, functions, paths, is_part, is_nested)
+        compiler = PieceCompiler(job, self._memo, recorded, binding, self._reachable)
+        executable, outputs = compiler.compile()
+        self.has_new_numbers |= bool(compiler.numbers)
+        self._executables.append(executable)
+        return Piece(executable, recorded.input_slots, compiler.numbers, recorded.handover), outputs
