@@ -1,4 +1,4 @@
-"""Programs and shell scripts that were written for release 441350e keep working."""
+"""Programs and shell scripts that were written for a release keep working."""
 
 import argparse
 import dataclasses
@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from release_441350e import RELEASED, latents, missing, tiny_model, tiny_pipe
+from releases import each_release, each_released, latents, missing, tiny_model, tiny_pipe
 
 import onediff_sd_webui as od
 from helpers import by_graph
@@ -42,31 +42,51 @@ def commands():
     return {name: flags(parser) for name, parser in action.choices.items()}
 
 
-@pytest.mark.parametrize("name", RELEASED["signatures"])
-def test_a_public_name_takes_the_same_calls(name):
-    released, today = RELEASED["signatures"][name], parameters(getattr(od, name))
-    assert name in od.__all__
+def stats_fields():
+    return {each.name: repr(each.default) for each in dataclasses.fields(od.stats())}
+
+
+def assert_takes_the_same_calls(function, released):
+    today = parameters(function)
     assert not missing(released, today)
     assert [each for each in today if each in released] == list(released)
     # A new parameter may neither shift a positional one nor be required.
-    positional = [each for each in released if released[each]["kind"] != "KEYWORD_ONLY"]
+    positional = [each for each in released if released[each]["kind"] not in ("KEYWORD_ONLY", "VAR_KEYWORD")]
     assert list(today)[: len(positional)] == positional
-    inspect.signature(getattr(od, name)).bind(**dict.fromkeys(released))
+    inspect.signature(function).bind(**dict.fromkeys(released))
 
 
-def test_options_and_stats_keep_their_fields():
-    assert not missing(RELEASED["Options"], dataclasses.asdict(od.Options()))
-    assert not missing(RELEASED["stats"], {each.name: repr(each.default) for each in dataclasses.fields(od.stats())})
+@each_released("signatures")
+def test_a_public_name_takes_the_same_calls(release, item):
+    assert item in od.__all__
+    assert_takes_the_same_calls(getattr(od, item), release.surface["signatures"][item])
 
 
-def test_the_same_backends_options_and_parts_are_accepted():
+@each_released("compat signatures")
+def test_a_name_in_compat_takes_the_same_calls(release, item):
+    assert_takes_the_same_calls(pkgutil.resolve_name(item), release.surface["compat signatures"][item])
+
+
+@each_released("compat classes")
+def test_a_class_in_compat_is_still_there(release, item):
+    assert isinstance(pkgutil.resolve_name(item), type)
+
+
+@each_release
+def test_options_and_stats_keep_their_fields(release):
+    assert not missing(release.surface["Options"], dataclasses.asdict(od.Options()))
+    assert not missing(release.surface["stats"], stats_fields())
+
+
+@each_release
+def test_the_same_backends_options_and_parts_are_accepted(release):
     for backend in ("auto", "replay", "native", "inductor", "oneflow", "nexfort"):
         od.restore(od.compile(tiny_model(), backend=backend))
     for level in ("off", "light", "balanced", "strong"):
         od.restore(od.compile(tiny_model(), options=od.Options(step_cache=level)))
-    od.restore(od.compile_pipe(tiny_pipe(), ignores=RELEASED["ignores"], fuse_qkv_projections=True))
+    od.restore(od.compile_pipe(tiny_pipe(), ignores=release.surface["ignores"], fuse_qkv_projections=True))
     without_effect = {"mode": "O3", "dynamic": True, "fullgraph": True, "memory_format": "channels_last", "options": {}}
-    for options in (without_effect, json.dumps(without_effect), RELEASED["Options"]):
+    for options in (without_effect, json.dumps(without_effect), release.surface["Options"]):
         by_graph(od.compile(tiny_model(), backend="replay", options=options), latents())
 
 
@@ -96,14 +116,15 @@ def test_variables_choose_the_folders(cache_dir, monkeypatch, tmp_path, capsys):
     assert str(tmp_path / "onediff-sd-webui" / "oneflow") in capsys.readouterr().out
 
 
-def test_commands_keep_their_flags_defaults_and_choices():
-    assert not missing(RELEASED["commands"], commands())
+@each_release
+def test_commands_keep_their_flags_defaults_and_choices(release):
+    assert not missing(release.surface["commands"], commands())
 
 
-@pytest.mark.parametrize("line", RELEASED["command lines"])
-def test_a_command_line_is_still_accepted(line):
+@each_released("command lines")
+def test_a_command_line_is_still_accepted(release, item):
     """The short ones catch a new required flag, and the long ones a stricter type."""
-    _parser().parse_args(line.split())
+    _parser().parse_args(item.split())
 
 
 def test_the_command_starts_by_its_name_and_as_a_file(cache_dir):

@@ -1,4 +1,4 @@
-"""API clients, saved settings and infotexts of release 441350e keep working."""
+"""API clients, saved settings and infotexts of each release keep working."""
 
 import json
 import time
@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import gradio
 import pytest
 import torch
-from release_441350e import DATA, RELEASED, SMALL, missing, tiny_webui
+from releases import SMALL, each_release, missing, tiny_webui
 
 from helpers import counting
 
@@ -84,18 +84,21 @@ def replies(webui):
     return found
 
 
-def test_routes_keep_their_methods_and_keys(webui):
-    assert not missing(RELEASED["replies"], replies(webui))
+@each_release
+def test_routes_keep_their_methods_and_keys(release, webui):
+    assert not missing(release.surface["replies"], replies(webui))
 
 
-def test_scripts_and_axes_keep_their_names(webui):
-    assert not missing(RELEASED["titles"], {name: script.title() for name, script in webui.scripts.items()})
-    assert not missing(RELEASED["axes"], axes(webui))
+@each_release
+def test_scripts_and_axes_keep_their_names(release, webui):
+    assert not missing(release.surface["titles"], {name: script.title() for name, script in webui.scripts.items()})
+    assert not missing(release.surface["axes"], axes(webui))
 
 
-def test_controls_keep_their_order_labels_and_defaults(webui):
+@each_release
+def test_controls_keep_their_order_labels_and_defaults(release, webui):
     """ui-config.json stores them by label, and gradio's clients send them by position."""
-    assert not missing(dict(enumerate(RELEASED["controls"])), dict(enumerate(controls(webui))))
+    assert not missing(dict(enumerate(release.surface["controls"])), dict(enumerate(controls(webui))))
 
 
 def test_the_panels_values_give_the_same_infotext(webui):
@@ -119,6 +122,14 @@ def test_both_forms_take_the_same_object(form, webui):
     for level in ("light", "balanced", "strong"):
         assert "OneDiff" in generate(step_cache=level).infotext
     assert asked_for_int8(generate(int8=True))
+
+
+@pytest.mark.parametrize("form", ["script_args", "always_on"])
+def test_both_forms_take_fast_math(form, webui):
+    given = {"fast_math": True}
+    arguments = {"script": "OneDiff", "script_args": [given]} if form == "script_args" else {"always_on": given}
+    result = webui.generate(**arguments, **SMALL)
+    assert result.infotext.get("OneDiff fast math") is True or any("fast math" in each for each in result.comments)
 
 
 def asked_for_int8(result):
@@ -163,22 +174,24 @@ def test_an_infotext_says_what_ran_eagerly(webui):
     assert webui.generate("OneDiff", **SMALL).infotext["OneDiff"] == "eager"
 
 
-def test_an_infotext_pastes_to_the_same_values(webui):
-    for case, released in RELEASED["pastes"].items():
+@each_release
+def test_an_infotext_pastes_to_the_same_values(release, webui):
+    for case, released in release.surface["pastes"].items():
         assert not missing(released["pasted"], pasted(webui, released["infotext"]), case)
 
 
-def test_settings_keep_their_defaults_and_a_saved_config_applies(webui, tmp_path, monkeypatch):
-    assert not missing(RELEASED["settings"], webui.opts.data)
+@each_release
+def test_settings_keep_their_defaults_and_a_saved_config_applies(release, webui, tmp_path, monkeypatch):
+    assert not missing(release.surface["settings"], webui.opts.data)
     monkeypatch.chdir(tmp_path)  # its folder is relative
     monkeypatch.setenv("CXX", str(tmp_path / "no-such-program"))  # its engine then gives a notice, not a long build
-    webui.opts.data.update(json.loads((DATA / "config.json").read_text()))
+    webui.opts.data.update(json.loads((release.folder / "config.json").read_text()))
     result = webui.generate(**SMALL)
     assert result.infotext["OneDiff"] == "replay" and "inductor" in result.comments[0]
     assert len(list((tmp_path / "my graphs").iterdir())) >= 2  # a limit of 0 is none
 
 
-def test_a_caller_may_give_only_the_controls_of_that_release(webui):
+def test_a_caller_may_give_only_the_controls_of_release_441350e(webui):
     from onediff_sd_webui.hosts.webui.ui.panel import read_controls
 
     request, picks = read_controls([True, "replay", "A", 0.3, *["None", 1] * 5, "light", True])

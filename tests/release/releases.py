@@ -1,20 +1,41 @@
-"""The data that release 441350e wrote, and the models that it wrote them for.
+"""The data that each release wrote, and the models that it wrote them for.
 
-Never regenerate the folder `441350e` to make a test pass: users still have these files and these calls.
+Never regenerate a release's folder to make a test pass: users still have these files and these calls.
 """
 
 import json
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import torch
 from fake_webui import FakeWebUI
 from ldm.modules.diffusionmodules.openaimodel import TimestepEmbedSequential
 from torch import nn
 
-DATA = Path(__file__).parent / "441350e"
-RELEASED = json.loads((DATA / "surface.json").read_text())
 SMALL = {"width": 64, "height": 64}
+
+
+class Release:
+    """What one release offered its users, and the folder with the files that it wrote."""
+
+    def __init__(self, commit):
+        self.folder = Path(__file__).parent / commit
+        self.surface = json.loads((self.folder / "surface.json").read_text())
+
+
+RELEASES = {commit: Release(commit) for commit in ("441350e", "032e706")}
+each_release = pytest.mark.parametrize("release", RELEASES.values(), ids=RELEASES)
+
+
+def each_released(key):
+    """Gives a test each `item` that a release lists under `key`, with that release."""
+    cases = [
+        pytest.param(release, item, id=f"{commit}-{item}")
+        for commit, release in RELEASES.items()
+        for item in release.surface.get(key, ())
+    ]
+    return pytest.mark.parametrize(("release", "item"), cases)
 
 
 def missing(released, today, path=""):
