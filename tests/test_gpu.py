@@ -19,7 +19,6 @@ from onediff_sd_webui.engines.oneflow import remote as oneflow
 from onediff_sd_webui.engines.registry import ENGINES
 from onediff_sd_webui.engines.replay import cuda_graphs
 from onediff_sd_webui.engines.replay.cuda_device import CudaDevice
-from onediff_sd_webui.hosts.diffusers.full_size import Part
 from onediff_sd_webui.hosts.python.host import PythonHost
 from onediff_sd_webui.kernels.cuda import cards, driver, nvrtc
 from onediff_sd_webui.kernels.cuda.launches import LOADED, Loaded
@@ -27,6 +26,7 @@ from onediff_sd_webui.kernels.cuda.libraries import Library
 from onediff_sd_webui.modes.fast_math import trial as fast_trial
 from onediff_sd_webui.runtime.job import Settings
 from onediff_sd_webui.runtime.model import CompiledModel
+from onediff_sd_webui.samples.full_size import Part
 
 pytestmark = pytest.mark.gpu
 TOLERANCE = 1e-2

@@ -13,7 +13,7 @@ import gpu_check
 from onediff_sd_webui.cli.benchmark import builds, command, floor, report
 from onediff_sd_webui.cli.main import main
 from onediff_sd_webui.engines.diagnosis import EngineFailure, Finding
-from onediff_sd_webui.hosts.diffusers.full_size import Part
+from onediff_sd_webui.samples.full_size import Part
 
 TINY = ["bench", "--narrow", "--size", "128", "--rounds", "2"]
 

@@ -9,7 +9,7 @@ from PIL import Image
 import onediff_sd_webui as od
 from onediff_sd_webui.cli import demo
 from onediff_sd_webui.cli.main import main
-from onediff_sd_webui.hosts.diffusers import sample_models
+from onediff_sd_webui.samples import sample_models
 
 
 def test_offline_the_demo_says_so_and_still_shows_a_swap_and_a_restart(tmp_path, monkeypatch, capsys):

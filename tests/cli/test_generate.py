@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 import small_pipelines as small
 from onediff_sd_webui.cli import arguments, quality
 from onediff_sd_webui.cli.main import main
-from onediff_sd_webui.hosts.diffusers import flow_model
+from onediff_sd_webui.samples import flow_model
 
 
 @pytest.fixture(scope="module")

@@ -20,8 +20,8 @@ from onediff_sd_webui import passes
 from onediff_sd_webui.engines.program import Program
 from onediff_sd_webui.graph import serialise
 from onediff_sd_webui.graph.nodes import Spec, placeholders, spec
-from onediff_sd_webui.hosts.diffusers.full_size import Part
 from onediff_sd_webui.kernels import projections, upsampling
+from onediff_sd_webui.samples.full_size import Part
 from onediff_sd_webui.weights.derived import DerivedWeights, Wanted
 
 HALF_LIMITS = {torch.bfloat16: 2e-2, torch.float16: 2e-3}

@@ -22,9 +22,9 @@ from helpers import (
 )
 from onediff_sd_webui import passes
 from onediff_sd_webui.graph import ops
-from onediff_sd_webui.hosts.diffusers.full_size import Part
 from onediff_sd_webui.kernels import halves, projections
 from onediff_sd_webui.kernels.projections import text_projections
+from onediff_sd_webui.samples.full_size import Part
 from onediff_sd_webui.weights import derived, equality
 from onediff_sd_webui.weights.derived import DerivedWeights, Wanted
 

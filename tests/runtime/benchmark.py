@@ -12,7 +12,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import onediff_sd_webui as od
-from onediff_sd_webui.hosts.diffusers.full_size import SD15, Part
+from onediff_sd_webui.samples.full_size import SD15, Part
 
 FIRST_STEPS, SIZE = 4, 512
 

@@ -12,9 +12,9 @@ import torch
 from PIL import Image
 from torch import nn
 
-from ..hosts.diffusers import sample_models
 from ..hosts.python.library import compile, restore
 from ..reporting import stats
+from ..samples import sample_models
 from .sheet import contact_sheet
 from .table import format_table
 

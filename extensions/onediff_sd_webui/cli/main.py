@@ -12,8 +12,8 @@ from typing import Any
 from ..cache.folder import cache_folder, typed_path
 from ..engines.diagnosis import EngineFailure
 from ..engines.oneflow import environment
-from ..hosts.diffusers import TRAINED_MODEL
 from ..modes.registry import MODES
+from ..samples import TRAINED_MODEL
 from . import arguments as kinds
 from . import doctor, drawing
 from .benchmark import command as benchmark

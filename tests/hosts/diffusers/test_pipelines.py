@@ -14,7 +14,7 @@ import torch
 import onediff_sd_webui as od
 import small_pipelines as small
 from helpers import counting, error, restart
-from onediff_sd_webui.hosts.diffusers import sample_models
+from onediff_sd_webui.samples import sample_models
 from small_pipelines import draw, matches, picture
 
 PARTS = ("text_encoder", "unet", "vae.encoder", "vae.decoder")

@@ -93,7 +93,7 @@ def _plans(arguments: argparse.Namespace, device: str) -> list[Plan]:
     import torch
 
     from ...cache.folder import typed_path
-    from ...hosts.diffusers import full_size
+    from ...samples import full_size
 
     works, family, checkpoint = arguments.work or list(PARTS_OF_WORK), full_size.SD15, None
     if arguments.checkpoint is not None:

@@ -12,9 +12,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from ...cache.graphs import Graphs
 from ...cache.measurements import timed
 from ...engines.native.engine import Native
-from ...hosts.diffusers.full_size import Part
 from ...kernels import products
 from ...kernels.cpp import ops as cpu_ops
+from ...samples.full_size import Part
 
 
 def operations(part: Part, size: int) -> tuple[int, int]:

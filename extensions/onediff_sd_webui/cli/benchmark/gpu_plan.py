@@ -20,11 +20,11 @@ from ...engines.native.gpu_pass import use_cuda_kernels
 from ...engines.program import Program
 from ...graph import serialise
 from ...graph.nodes import TIMESTEP
-from ...hosts.diffusers.full_size import FLUX, SD15, SDXL, VAE, Part
 from ...kernels.cuda import nvrtc
 from ...kernels.cuda.libraries import NvidiaError
 from ...passes.attention_ways import ANY_SHAPE
 from ...runtime.blocks import blocks_in, stack_of
+from ...samples.full_size import FLUX, SD15, SDXL, VAE, Part
 from ..table import format_table
 from .counting import META, Counter
 from .plan import DTYPES, IMAGE, usual_plan

@@ -15,7 +15,6 @@ from torch import Tensor
 from ...cache.graphs import Graphs
 from ...engines.registry import AUTO, EAGER, REPLAY
 from ...engines.workers.wire import Message, Progress
-from ...hosts.diffusers.full_size import VAE, Part
 from ...hosts.python.host import PythonHost
 from ...hosts.python.library import compile
 from ...reporting import stats
@@ -23,6 +22,7 @@ from ...runtime.job import Settings
 from ...runtime.model import CompiledModel
 from ...runtime.pieces import Route
 from ...runtime.region import Region
+from ...samples.full_size import VAE, Part
 from . import floor, peers
 from .plan import DTYPES, ENGINES, EXPORTERS, IMAGE, INDUCTOR, MODES, UNBUILT, Plan
 

@@ -17,7 +17,7 @@ from packaging.version import Version
 from PIL import Image
 
 from ...cache.folder import typed_path
-from . import FLOW_MODEL
+from ...samples import FLOW_MODEL
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".bin")
@@ -38,7 +38,7 @@ def load_pipeline(model: str, config: str | None, device: torch.device) -> Any:
         raise CannotLoad("the model's name is blank")
     dtype = torch.float32 if device.type == "cpu" else torch.float16
     if name == FLOW_MODEL and not path.exists():
-        from . import flow_model  # late, since it needs scikit-image
+        from ...samples import flow_model  # late, since it needs scikit-image
 
         return flow_model.FlowPipeline(flow_model.trained_transformer(flow_model.TRAINING_STEPS).to(device))
     if path.is_dir():
