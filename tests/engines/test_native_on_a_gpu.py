@@ -105,4 +105,5 @@ def test_only_real_cuda_counts_and_its_driver_is_part_of_the_key(name, hip, is_n
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(driver, "version", iter([12010, 12080]).__next__)
     gpu = torch.device("cuda", 0)
+    monkeypatch.setattr(machine, "gpu_facts", machine.gpu_facts.__wrapped__)  # as if each call were a new process
     assert cards.is_nvidia(gpu) is is_nvidia and (machine.identity(gpu) != machine.identity(gpu)) is is_nvidia

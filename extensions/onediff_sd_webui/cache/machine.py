@@ -6,6 +6,7 @@ import inspect
 import platform
 import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -16,31 +17,52 @@ from ..kernels.cuda import cards, driver
 _INSTRUCTIONS = re.compile(
     r"(s?sse|avx|amx|apx|fma|f16c|bmi|adx|abm|popcnt|movbe|gfni|vaes|vpclmul|sha|xop|tbm|asimd|sve|sme|bf16|i8mm|fphp)"
 )
+# Code that starts jobs or shows their outcome, and never runs inside a recording or a graph. All other files count.
+_FRONT_ENDS = re.compile(
+    r"__main__\.py|cli/|doctor/|samples/|hosts/(summary\.py|webui/(?!forks/)|comfyui/(nodes|siliconflow)\.py)"
+)
+_SOURCE_SUFFIXES = (".py", ".cpp", ".h", ".cu")
 
 
 def software(kind: type | None = None) -> str:
-    """All of this package's source, so that moving a file cannot hide a change; and that of an outside class."""
+    """This package's source, that of a class from outside it, and torch's version."""
     return f"{_digest_of_source(kind)} torch={torch.__version__}"
+
+
+def digest_of_package(package: Path) -> str:
+    """Of the files that can change what a graph computes."""
+    names = sorted(file.relative_to(package).as_posix() for file in package.rglob("*"))
+    sources = (name for name in names if name.endswith(_SOURCE_SUFFIXES) and not _FRONT_ENDS.match(name))
+    return _digest("", (package / name for name in sources))
 
 
 @functools.cache
 def _digest_of_source(kind: type | None) -> str:
-    if kind is not None:
-        files, package = [Path(inspect.getfile(kind))], _digest_of_source(None)
-    else:
-        files, package = sorted(Path(__file__).parent.parent.rglob("*")), ""
-    texts = [file.read_text(encoding="utf-8") for file in files if file.suffix in (".py", ".cpp", ".h", ".cu")]
-    return hashlib.sha256("".join([package, *texts]).encode()).hexdigest()
+    if kind is None:
+        return digest_of_package(Path(__file__).parent.parent)
+    file = Path(inspect.getfile(kind))
+    return _digest(_digest_of_source(None), [file] if file.suffix in _SOURCE_SUFFIXES else [])
+
+
+def _digest(start: str, files: Iterable[Path]) -> str:
+    return hashlib.sha256("".join([start, *(file.read_text(encoding="utf-8") for file in files)]).encode()).hexdigest()
 
 
 def identity(device: torch.device) -> str:
-    facts = [software(), sys.implementation.cache_tag, platform.system(), platform.machine(), cpu_features()]
-    if device.type == "cuda":
-        facts += [torch.cuda.get_device_name(device), str(torch.cuda.get_device_capability(device))]
-        facts += [f"driver={driver.version()}"] if cards.is_nvidia(device) else []
-    else:
-        facts.append(f"{torch.get_num_threads()} threads")
-    return " ".join(facts)
+    """Each region asks for it, so all that takes a file or a call to the driver is found out once."""
+    hardware = gpu_facts(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
+    return f"{software()} {_system()} {cpu_features()} {hardware}"
+
+
+@functools.cache
+def _system() -> str:
+    return f"{sys.implementation.cache_tag} {platform.system()} {platform.machine()}"
+
+
+@functools.cache
+def gpu_facts(device: torch.device) -> str:
+    card = f"{torch.cuda.get_device_name(device)} {torch.cuda.get_device_capability(device)}"
+    return f"{card} driver={driver.version()}" if cards.is_nvidia(device) else card
 
 
 @functools.cache
