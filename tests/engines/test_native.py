@@ -1,6 +1,5 @@
 """The C++ kernels against torch in double precision, and the engine that builds, keeps and runs them."""
 
-import itertools
 import json
 import random
 import shutil
@@ -316,34 +315,29 @@ def test_a_kernel_that_gives_another_result_is_not_used(monkeypatch, caplog):
 
 
 @pytest.mark.parametrize(
-    ("smallest_model", "seconds", "dtype", "engine"),
+    ("smallest_model", "dtype", "engine"),
     [
-        (0, 0.7, torch.float32, "native"),
-        (0, 1.1, torch.float32, "replay"),
-        (0, 0.7, torch.bfloat16, "replay"),
-        (native.SMALLEST_MODEL_FOR_AUTO, 0.7, torch.float32, "replay"),
+        (0, torch.float32, "native"),
+        (0, torch.bfloat16, "replay"),
+        (native.SMALLEST_MODEL_FOR_AUTO, torch.float32, "replay"),
     ],
 )
-def test_auto_takes_the_kernels_for_a_large_model_if_they_were_timed_as_faster(
-    smallest_model, seconds, dtype, engine, monkeypatch
-):
-    times = itertools.cycle([seconds, 1])
-    monkeypatch.setattr(measurements, "timed", lambda *_: (None, next(times)))
+def test_auto_takes_the_kernels_for_a_large_model_in_fp32_and_times_nothing(smallest_model, dtype, engine, monkeypatch):
+    monkeypatch.setattr(measurements, "timed", timed := mock.Mock(return_value=(None, 1.0)))
     monkeypatch.setattr(native, "SMALLEST_MODEL_FOR_AUTO", smallest_model)
     net, x = Net().to(dtype), net_input().to(dtype)
     for compiles in (1, 0):
         with counting() as moved:
             assert error(by_engine(engine, od.compile(net.forward), x), net(x)) < (1e-4 if dtype.itemsize > 2 else 0.05)
-        assert moved.compiles == compiles
-        times = None  # the next start times nothing
+        assert (moved.compiles, timed.call_count) == (compiles, 0)
 
 
 def test_timing_the_kernels_draws_none_of_the_hosts_random_numbers(monkeypatch, cache_dir):
     monkeypatch.setattr(native, "SMALLEST_MODEL_FOR_AUTO", 0)
-    monkeypatch.setattr(native.Native, "_is_faster", lambda _self, times: times["native"] > 0)
+    monkeypatch.setattr(measurements, "timed", lambda work, _: (work(), 1.0))
     net, x = Net(), net_input()
     before = torch.get_rng_state()
-    by_engine("native", od.compile(net), x)
+    by_engine("native", od.compile(net, options={"wait": True}), x)
     assert torch.equal(torch.get_rng_state(), before)
     assert "auto" in {entry.about.engine for entry in Store(cache_dir).entries()}
 

@@ -3,16 +3,19 @@
 import itertools
 import os
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import onediff_sd_webui as od
-from helpers import Net, by_engine, by_graph, counting, error, net_input, python, report_of, restart
+from helpers import Net, by_engine, by_graph, counting, error, foreign, net_input, python, report_of, restart
 from onediff_sd_webui.cache import measurements
+from onediff_sd_webui.cache.about import About
 from onediff_sd_webui.cache.measurements import _processor_seconds_of_others
 from onediff_sd_webui.cache.store import Store
 from onediff_sd_webui.engines.base import Engine, Standing
+from onediff_sd_webui.engines.native import engine as native
 from onediff_sd_webui.engines.registry import ENGINES
 from onediff_sd_webui.runtime import region
 from onediff_sd_webui.runtime.executable import Executable
@@ -73,6 +76,47 @@ def test_a_job_that_waits_times_the_rivals_and_a_clear_gain_is_remembered(time_o
     restart()
     seconds["timed"].clear()
     assert (engine_of_the_tenth_call(), seconds["timed"]) == (winner, [])
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(("time_of_native", "winner"), [(0.5, "native"), (1.09, "native"), (1.11, "replay")])
+def test_native_stays_unless_replay_wins_a_real_step_by_a_tenth(time_of_native, winner, seconds, monkeypatch):
+    monkeypatch.setattr(native, "SMALLEST_MODEL_FOR_AUTO", 0)
+    seconds["native"] = time_of_native
+    assert (engine_of_the_tenth_call(), seconds["timed"]) == ("native", [])
+    assert engine_of_the_tenth_call(options=WAIT) == winner
+    assert seconds["timed"][:6] == ["replay", "native"] * 3
+    restart()
+    seconds["timed"].clear()
+    assert (engine_of_the_tenth_call(), seconds["timed"]) == (winner, [])
+
+
+@pytest.mark.native
+def test_native_is_not_left_for_the_time_of_a_block(seconds, monkeypatch):
+    monkeypatch.setattr(native, "SMALLEST_MODEL_FOR_AUTO", 0)
+    net, x, seconds["native"] = Net(), net_input(), 2.0
+    net.forward = foreign("def forward(x):\n    return net.blocks[0](net.first(x))", net=net)["forward"]
+    expected = net(x)
+    assert error(od.compile(net, options=WAIT)(x), expected) < 1e-4
+    assert report_of(net).engines == {"native"}
+
+
+@pytest.mark.native
+def test_native_does_not_lose_a_race_that_it_could_not_enter(seconds, rival, monkeypatch):
+    seconds["rival"] = 2.0
+    assert engine_of_the_tenth_call(options=WAIT) == "replay"
+    monkeypatch.setattr(native, "SMALLEST_MODEL_FOR_AUTO", 0)
+    assert engine_of_the_tenth_call() == "native"
+
+
+@pytest.mark.parametrize(("seconds_of_a_call", "rounds"), [(0.01, 9), (0.2, 8), (5, 3)])
+def test_a_race_goes_on_for_three_seconds_within_its_limits_on_rounds(seconds_of_a_call, rounds, monkeypatch):
+    calls = []
+    monkeypatch.setattr(measurements, "time", SimpleNamespace(perf_counter=lambda: seconds_of_a_call * len(calls)))
+    contenders = {name: lambda name=name: calls.append(name) for name in "ab"}
+    taken = measurements.Measurements(lambda _: None, lambda *_: None)
+    taken.take("key", About(), contenders, torch.device("cpu"), lambda _: "a")
+    assert calls == ["a", "b"] * rounds
 
 
 @pytest.mark.parametrize("doubt", ["the machine is busy", "the rounds disagree"])

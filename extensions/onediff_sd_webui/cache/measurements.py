@@ -14,7 +14,7 @@ import torch
 from .about import About
 
 LEAST_ROUNDS, MOST_ROUNDS = 3, 9
-ENOUGH_SECONDS = 1
+ENOUGH_SECONDS = 3  # after which a race needs no more than its least rounds
 LEAST_GAIN = 1.1  # a smaller one may be noise, and is not worth a change in the pixels
 FIRST_PAUSE = 60  # seconds after a doubtful result; each further one makes the pause four times as long
 _BUSY_SHARE = 0.2  # of all cores

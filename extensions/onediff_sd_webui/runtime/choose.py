@@ -76,7 +76,10 @@ class Choice:
         usual = next((name for name, standing in standings.items() if standing is Standing.FAVOURITE), REPLAY)
         key = make_key(task.key, AUTO, machine.identity(task.device))
         times = measurements.recall(key)
-        timed = times or (REPLAY, usual)
+        if times and usual not in times and self._on(ENGINES[usual]):  # it could not run then, so it has not lost
+            times = None
+        # The favourite is timed against replay alone only on a whole step. A block's few milliseconds are too noisy.
+        timed = times or ((REPLAY, usual) if task.is_block else (REPLAY,))
         may_time = self._job.settings.times and not measurements.paused_until(key)
         if may_time and any(each.name not in timed and self._on(each) for each in rivals):
             entrants = filter(None, map(self._on, (ENGINES[REPLAY], *rivals)))

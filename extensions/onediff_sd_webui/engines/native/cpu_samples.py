@@ -1,4 +1,4 @@
-"""Typical layers, each on our kernel and on what that replaces, to be compared and timed."""
+"""Typical layers, each on our kernel and on what that replaces, to be compared."""
 
 import functools
 from collections.abc import Callable
@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...graph.ambient import plain_torch
 from ...graph.ops import attention
 from ...kernels import channels_last, products, winograd
 from ...kernels import tokens as token_ops
@@ -20,12 +19,7 @@ from ..libraries import open_library
 Pair = tuple[Callable[[], Tensor], Callable[[], Tensor]]  # our kernel, and what it replaces
 
 
-def workloads() -> list[Callable[[], object]]:
-    """All of ours, and all of the others."""
-    return [plain_torch()(lambda side=side: [work() for work in side]) for side in zip(*pairs(), strict=True)]
-
-
-def pairs() -> list[Pair]:
+def _layer_pairs() -> list[Pair]:
     """The layers in the middle of SD1.5."""
     random = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
     image, tokens = random(2, 32, 32, 640).permute(0, 3, 1, 2), random(2, 1024, 640)
@@ -71,6 +65,7 @@ def try_library(content: bytes, threads: int) -> None:
     torch.set_num_threads(threads)
     expected = digest_of([weight := torch.randn(300, 1000)])
     library.loaded = open_library(content)
-    for ours, theirs in [*pairs(), *_token_pairs(), (lambda: digest_of([weight]) - expected, lambda: 0 * expected)]:
+    digests = lambda: digest_of([weight]) - expected, lambda: 0 * expected
+    for ours, theirs in [*_layer_pairs(), *_token_pairs(), digests]:
         if relative_error(ours(), theirs()) > 1e-4:
             raise RuntimeError("a native kernel did not give torch's result")

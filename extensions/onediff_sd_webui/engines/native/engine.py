@@ -9,18 +9,15 @@ import torch
 from ...cache import machine
 from ...cache.about import About, Subject
 from ...cache.graphs import Graphs
-from ...cache.measurements import Times
 from ...cache.store import make_key
 from ...kernels.cuda.libraries import NvidiaError
-from ...kernels.scratch import release_scratch
 from ...passes import Pass
 from ...reporting import notify, stats
 from .. import toolchain
 from ..base import Engine, Standing, Task
 from ..diagnosis import Finding, finding_for, is_out_of_memory, is_the_machines_fault
 from ..gpu_trials import NoRoom
-from ..registry import AUTO, REPLAY
-from . import cpu_kernels, cpu_samples, gpu_kernels
+from . import cpu_kernels, gpu_kernels
 from .cpu_pass import use_cpp_kernels
 from .gpu_pass import use_cuda_kernels
 
@@ -54,7 +51,7 @@ class Native(Engine):
         if _kernels_for(task.device).why_unsuited(task.device):
             return Standing.NEVER
         if task.device.type == "cpu":
-            return Standing.FAVOURITE if self._gains_on_a_cpu(task) else Standing.NEVER
+            return Standing.FAVOURITE if self._suits_a_cpu(task) else Standing.NEVER
         if obstacle := self.why_not(task):  # otherwise each kernel has been timed in its trial
             if (notice := f"auto does without {self.name}, because {obstacle}") not in stats().notices:
                 notify(notice)
@@ -68,6 +65,9 @@ class Native(Engine):
             return obstacle
         key = self._kernels_key(device)
         with self._lock:
+            if (key, device) in self._loaded and graphs.in_memory(key):  # each region asks, and the entry is large
+                graphs.note_use(key)
+                return None
             try:
                 while key not in self._failures and not self._load(key, graphs, device):
                     pass
@@ -95,20 +95,9 @@ class Native(Engine):
         graphs.keep(key, self._bodies.setdefault(key, body))
         return True
 
-    def _gains_on_a_cpu(self, task: Task) -> bool:
+    def _suits_a_cpu(self, task: Task) -> bool:
         is_fp32 = not any(str(dtype) in task.text for dtype in (torch.float16, torch.bfloat16))
-        if not is_fp32 or task.model_bytes < SMALLEST_MODEL_FOR_AUTO or self.why_not(task):
-            return False
-        key, measurements = make_key(self._kernels_key(task.device), AUTO), task.graphs.measurements
-        times = measurements.recall(key)
-        if times is None and not measurements.paused_until(key):
-            contenders = dict(zip((self.name, REPLAY), cpu_samples.workloads(), strict=True))
-            times = measurements.take(key, About(_SUBJECT, AUTO), contenders, task.device, self._is_faster)
-            release_scratch()
-        return times is None or self._is_faster(times)
-
-    def _is_faster(self, times: Times) -> bool:
-        return times.get(self.name, 0) < times.get(REPLAY, 0)
+        return is_fp32 and task.model_bytes >= SMALLEST_MODEL_FOR_AUTO and not self.why_not(task)
 
     def _kernels_key(self, device: torch.device) -> str:
         return make_key(self.name, toolchain.identity(), machine.identity(device))
