@@ -188,7 +188,7 @@ def test_settings_keep_their_defaults_and_a_saved_config_applies(release, webui,
     webui.opts.data.update(json.loads((release.folder / "config.json").read_text()))
     result = webui.generate(**SMALL)
     assert result.infotext["OneDiff"] == "replay" and "inductor" in result.comments[0]
-    assert len(list((tmp_path / "my graphs").iterdir())) >= 2  # a limit of 0 is none
+    assert len(list((tmp_path / "my graphs").glob("*.odgraph"))) >= 2  # a limit of 0 is none
 
 
 def test_a_caller_may_give_only_the_controls_of_release_441350e(webui):

@@ -63,16 +63,15 @@ class Graphs:
             return self._in_memory.get(key)
 
     def keep(self, key: str, verified: Any) -> None:
-        with self._lock:
-            self._in_memory[key] = verified
-            if len(self._in_memory) > MAX_IN_MEMORY:
-                self._in_memory.popitem(last=False)
+        self._hold(key, verified)
         if damage := self._damage.pop(key, None):
             notify(f"a damaged cache entry was rebuilt ({damage})")
 
     def memo(self, key: str) -> Memo:
         self.keys_asked_for.add(key)
-        found: Memo = self.in_memory(key) or Memo(self.read(key))
+        found: Memo | None = self.in_memory(key)
+        if found is None:
+            self._hold(key, found := Memo(self.read(key)))
         return found
 
     def keep_memo(self, key: str, memo: Memo, subject: Subject, graph_key: str) -> None:
@@ -93,6 +92,12 @@ class Graphs:
             for key in keys:
                 self._in_memory.pop(key, None)
                 self.measurements.kept.pop(key, None)
+
+    def _hold(self, key: str, value: Any) -> None:
+        with self._lock:
+            self._in_memory[key] = value
+            if len(self._in_memory) > MAX_IN_MEMORY:
+                self._in_memory.popitem(last=False)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ A memo never chooses a graph. Graphs are found by what the model computes; a mem
 """
 
 import contextlib
+import copy
 import json
 from typing import Any
 
@@ -22,12 +23,20 @@ class Memo:
             layouts, numbers, verified = json.loads(body or "")
             if are_layouts(layouts) and all(type(each) is list for each in numbers.values()):
                 self.layouts, self.numbers, self.verified = layouts, numbers, dict(verified)
-        self._saved = self._dumps()
+        self._saved_body, self._saved_tables = body, self._copy_of_tables()
 
     def body_if_changed(self) -> str | None:
-        before, self._saved = self._saved, self._dumps()
-        return None if self._saved == before else self._saved
+        """Each recording asks, and most add nothing, so the tables are compared before they are serialised."""
+        if self._tables() == self._saved_tables:
+            return None
+        self._saved_tables = self._copy_of_tables()
+        latest = [dict(list(each.items())[-_MOST_ITEMS:]) for each in self._saved_tables]
+        before, self._saved_body = self._saved_body, json.dumps(latest, separators=(",", ":"))
+        return None if self._saved_body == before else self._saved_body
 
-    def _dumps(self) -> str:
-        tables: list[dict[str, Any]] = [self.layouts, self.numbers, self.verified]
-        return json.dumps([dict(list(each.items())[-_MOST_ITEMS:]) for each in tables], separators=(",", ":"))
+    def _tables(self) -> list[dict[str, Any]]:
+        return [self.layouts, self.numbers, self.verified]
+
+    def _copy_of_tables(self) -> list[dict[str, Any]]:
+        """A value is copied but its parts are not: nothing edits those, and identical objects compare fastest."""
+        return [{key: copy.copy(value) for key, value in table.items()} for table in self._tables()]

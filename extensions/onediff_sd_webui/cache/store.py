@@ -32,7 +32,7 @@ _SECONDS_FOR_A_WRITE = 60
 _SECONDS_FOR_A_READ = 1
 _ANY_FORMAT = re.compile(rb"onediff-[a-z]+ \d+")
 _LONGEST_HEADER_LINE = 1 << 20
-LEDGER = "onediff-usage.txt"  # the bytes in a large cache, and when they were last counted
+LEDGER = "onediff-usage.txt"  # the bytes in the cache, and when they were last counted
 MANY_ENTRIES = 256
 _SECONDS_BETWEEN_COUNTS = 24 * 3600  # since files may also come by copying, or from a release without a ledger
 _SHARE_AFTER_EVICTION = 0.9  # of a large cache's limit, so that the next write need not count again
@@ -146,9 +146,9 @@ class Store:
         return len(entries)
 
     def evict(self, limit_bytes: float, just_written: str, spared: str = "") -> None:
-        """Delete the least recently used entries until the rest fit. Raises OSError if the folder cannot be written.
+        """Delete the least recently used entries until the rest fit.
 
-        A large cache keeps a running total, so that a write does not list it.
+        The ledger keeps a running total, so that a write does not list the folder.
         """
         ledger = self.folder / LEDGER
         with contextlib.suppress(OSError, ValueError):  # no ledger, or one that another process is writing
@@ -165,10 +165,8 @@ class Store:
             if total > target and entry.key != (spared or just_written):
                 self.discard(entry.key)
                 total -= entry.bytes
-        if is_large:
+        with contextlib.suppress(OSError):  # another user's, in a shared folder; the next write counts again
             ledger.write_text(f"{total} {int(time.time())}")
-        else:
-            _unlink_quietly(ledger)
 
     def sweep(self, older_than: float = _LEFTOVER_SECONDS) -> None:
         """Delete what killed writers left."""
