@@ -7,8 +7,8 @@ from torch import nn
 
 import onediff_sd_webui
 
+from . import _graph_methods
 from ._arguments import OneflowCompileOptions, translated
-from ._graph_files import load_graph, save_graph
 
 __all__ = ["OneflowCompileOptions", "compile", "oneflow_compile"]
 
@@ -18,13 +18,11 @@ def compile(torch_module: Any = None, *, backend: str = "oneflow", options: Any 
     if torch_module is None:
         return functools.partial(compile, backend=backend, options=options)
     compiled = onediff_sd_webui.compile(torch_module, **translated(backend, options))
-    result = (
-        compiled
-        if isinstance(compiled, nn.Module)
-        else functools.wraps(torch_module)(lambda *a, **k: compiled(*a, **k))
-    )
-    vars(result).update({each.__name__: functools.partial(each, compiled) for each in (save_graph, load_graph)})
-    return result
+    if isinstance(compiled, nn.Module):
+        _graph_methods.add_to_module(compiled)
+    else:
+        _graph_methods.add_to_function(compiled)
+    return compiled
 
 
 def oneflow_compile(torch_module: Any, *, options: Any = None) -> Any:

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import os
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +27,9 @@ class _Adapters:
 
     loaded: list[str] = dataclasses.field(default_factory=list)
     active: dict[str, float] = dataclasses.field(default_factory=dict)
+
+
+_by_pipeline: weakref.WeakKeyDictionary[Any, _Adapters] = weakref.WeakKeyDictionary()  # so that none stays on one
 
 
 def load_and_fuse_lora(
@@ -98,7 +102,7 @@ def update_graph_with_constant_folding_info(*_: Any, **__: Any) -> None:
 
 def _adapters_of(pipeline: Any) -> _Adapters:
     """Without those that `unload_lora_weights` or a deletion has removed since."""
-    ours: _Adapters = vars(pipeline).setdefault("_onediffx_adapters", _Adapters())
+    ours = _by_pipeline.setdefault(pipeline, _Adapters())
     present = {name for layer in _layers(pipeline) for name in layer.scaling}
     ours.loaded = [name for name in ours.loaded if name in present]
     ours.active = {name: weight for name, weight in ours.active.items() if name in present}

@@ -1,5 +1,7 @@
 """Scripts that were written for SiliconFlow's OneDiff."""
 
+import gc
+import weakref
 import zipfile
 
 import diffusers
@@ -61,6 +63,64 @@ def test_a_file_that_is_not_ours_only_gives_a_notice(contents, tmp_path):
     doubled.load_graph(file)
     assert "built as they are needed" in od.stats().notices[-1]
     assert by_graph(doubled, torch.ones(2)).tolist() == [2, 2]
+
+
+def test_restore_leaves_a_module_as_it_was():
+    model, x = layers(), torch.randn(2, 8)
+    model.load_graph = "the user's own"
+    before = dict(vars(model))
+    for _ in range(2):
+        by_graph(infer_compiler.oneflow_compile(model), x)
+        assert callable(model.save_graph) and callable(model.load_graph)
+    assert vars(od.restore(model)) == before
+
+
+def test_a_compiled_module_is_not_kept_alive():
+    by_graph(model := infer_compiler.oneflow_compile(layers()), torch.randn(2, 8))
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None
+
+
+@pytest.mark.parametrize("kind", ["function", "bound forward"])
+def test_restore_gives_back_a_function(kind, tmp_path):
+    function, x = (lambda x: x * 2) if kind == "function" else layers().forward, torch.randn(2, 8)
+    compiled = infer_compiler.oneflow_compile(function)
+    assert error(by_graph(compiled, x), function(x)) < 1e-5 and compiled.__name__ == function.__name__
+    compiled.save_graph(tmp_path / "graph")
+    assert zipfile.is_zipfile(tmp_path / "graph")
+    assert od.restore(compiled) == function and not hasattr(function, "save_graph")
+    with counting() as moved:
+        compiled(x)
+    assert moved.graph_calls == 0
+
+
+def test_compile_decorates_a_method():
+    class Scaled(torch.nn.Module):
+        factor = 3
+
+        @infer_compiler.compile(backend="replay")
+        def scale(self, x):
+            return x * self.factor
+
+    assert Scaled().scale(torch.ones(2)).tolist() == [3, 3] and callable(Scaled().scale.save_graph)
+
+
+def test_restore_leaves_nothing_on_a_pipeline_and_ends_int8():
+    pipe = small.sd15()
+
+    def attributes():
+        return [set(vars(each)) for each in (pipe, pipe.unet, pipe.text_encoder, pipe.vae.decoder)]
+
+    before = attributes()
+    infer_compiler.oneflow_compile(pipe.unet)
+    onediffx.compile_pipe(onediffx.quantize_pipe(pipe))
+    assert lora.get_active_adapters(pipe) == [] and callable(pipe.unet.save_graph)
+    od.restore(pipe)
+    assert attributes() == before
+    assert onediffx.compile_pipe(pipe).unet._onediff.latest.settings.modes == {}
+    assert not hasattr(pipe.unet, "save_graph")
 
 
 def test_loras_stack_weigh_and_leave():
