@@ -134,6 +134,7 @@ class Store:
         if not _is_foreign(self._path(key)):
             with contextlib.suppress(OSError, ValueError):
                 _between_reads(os.unlink, self._path(key))
+                _unlink_quietly(self.folder / LEDGER)  # its total is wrong now
 
     def clear(self) -> int:
         """Returns how many entries went. Raises OSError if one stays."""

@@ -35,7 +35,7 @@ def test_an_engine_follows_loras_without_a_compile(engine, family, webui):
 
 def test_auto_makes_the_first_image_and_builds_nothing_slow(webui):
     picture = on(webui, "auto", wait=False, width=72)
-    assert set(picture.engine.split(" + ")) <= {"native", "replay"}  # which one depends on a timing
+    assert set(picture.engine.split(" + ")) <= {"native", "replay"}  # which one depends on each part's size
     picture.assert_same_as(webui.eager(width=72, height=64), picture.engine)
     assert picture.status["building"] == []
 
