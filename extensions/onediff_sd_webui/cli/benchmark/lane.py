@@ -15,14 +15,13 @@ from torch import Tensor
 from ...cache.graphs import Graphs
 from ...engines.registry import AUTO, EAGER, REPLAY
 from ...engines.workers.wire import Message, Progress
-from ...hosts.diffusers.full_size import VAE, Part
 from ...hosts.python.host import PythonHost
 from ...hosts.python.library import compile
 from ...reporting import stats
 from ...runtime.job import Settings
 from ...runtime.model import CompiledModel
 from ...runtime.region import Region
-from ...runtime.routes import Route
+from ...samples.full_size import VAE, Part
 from . import floor, peers
 from .plan import DTYPES, ENGINES, EXPORTERS, IMAGE, INDUCTOR, MODES, UNBUILT, Plan
 
