@@ -4,14 +4,13 @@ import ctypes
 import re
 import subprocess
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 
 from onediff_sd_webui.engines import toolchain
 from onediff_sd_webui.kernels.cuda import driver, nvrtc
+from onediff_sd_webui.kernels.cuda.launches import ALIGNMENT
 from onediff_sd_webui.kernels.cuda.libraries import Library, NvidiaError
-from onediff_sd_webui.kernels.fields import packed
 
 FILES = Path(__file__).parent / "kernels" / "emulator"
 _CHECKS = [
@@ -62,7 +61,7 @@ def build(folder):
 def install(folder, set_attribute):
     library = Library(folder / "driver.so", driver.PROTOTYPES)
     set_attribute(driver, "_driver", lambda: library)
-    set_attribute(torch.cuda, "current_stream", lambda _device=None: SimpleNamespace(cuda_stream=0))
+    set_attribute(driver, "stream_of", lambda _index: 0)
 
 
 class Module(driver.Module):
@@ -77,18 +76,30 @@ class Module(driver.Module):
         self._library.last_fault.restype = ctypes.c_char_p
 
     def launch(self, name, grid, block, fields):
+        self._operands = [(at, _bytes_spanned(each)) for at, each in enumerate(fields) if torch.is_tensor(each)]
+        super().launch(name, grid, block, fields)
+
+    def bind(self, name, grid, block):
+        """A plan binds a kernel right after the launch that it traced, so its operands have the sizes of that one's."""
         size, threads = (ctypes.c_int.in_dll(self._library, f"{what}_of_{name}").value for what in ("size", "threads"))
-        assert len(packed(*fields)) == size and block[0] * block[1] <= threads
-        edges = [edge for each in fields if isinstance(each, torch.Tensor) for edge in _extent(each)]
-        ranges = (ctypes.c_uint64 * len(edges))(*edges)
-        self._library.prepare(ranges, len(edges) // 2, self.runs_backwards, self.runs_the_last_block_only)
-        try:
-            super().launch(name, grid, block, fields)
-        except NvidiaError as error:
-            raise NvidiaError(f"{error}: {(self._library.last_fault() or b'').decode()}") from None
-        self.launched.append(name)
+        operands, launch = self._operands, super().bind(name, grid, block)
+
+        def checked(job):
+            assert len(job) == size and block[0] * block[1] <= threads
+            words = memoryview(job).cast("q")
+            assert not any(words[at] % ALIGNMENT for at, _ in operands)
+            edges = [edge for at, spanned in operands for edge in (words[at], words[at] + spanned)]
+            ranges = (ctypes.c_uint64 * len(edges))(*edges)
+            self._library.prepare(ranges, len(operands), self.runs_backwards, self.runs_the_last_block_only)
+            try:
+                launch(job)
+            except NvidiaError as error:
+                raise NvidiaError(f"{error}: {(self._library.last_fault() or b'').decode()}") from None
+            self.launched.append(name)
+
+        return checked
 
 
-def _extent(tensor):
+def _bytes_spanned(tensor):
     last = sum((side - 1) * stride for side, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+    return (last + 1) * tensor.element_size()

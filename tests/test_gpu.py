@@ -113,7 +113,7 @@ class TestAttention:
         q, k = (torch.randn(2, tokens, heads, size, device="cuda").half().transpose(1, 2) for tokens in (4096, keys))
         compiled = od.compile(lambda q, k: functional.scaled_dot_product_attention(q, k, k), backend="replay")
         assert error(by_graph(compiled, q, k), functional.scaled_dot_product_attention(q, k, k)) < TOLERANCE
-        assert "fused_attention" in [step.op.name for step in compiled.executables[0].runner.program.body._steps]
+        assert "fused_attention" in [op.name for op in compiled.executables[0].runner.program.body.ops]
 
 
 class TestCaptures:

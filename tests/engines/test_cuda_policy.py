@@ -226,7 +226,7 @@ def gpu_graph(back_to_cpu=False, index=None):
 def test_copies_from_the_cpu_stay_outside_the_capture():
     program = Program(gpu_graph())
     assert program.capture_device == torch.device("cuda", 0)
-    assert [step.op.__name__ for step in program.body._steps] == ["mul", "add", "result"]
+    assert [op.__name__ for op in program.body.ops] == ["mul", "add", "result"]
 
 
 def test_a_graph_that_returns_to_the_cpu_is_not_captured():

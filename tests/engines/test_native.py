@@ -37,6 +37,7 @@ from onediff_sd_webui.kernels import scratch
 from onediff_sd_webui.kernels.cpp import ops
 from onediff_sd_webui.kernels.cpp.library import library
 from onediff_sd_webui.weights.digests import digest_of
+from planned_calls import checked_against_its_plan
 
 pytestmark = pytest.mark.native
 TARGETS = {"x86-64": "sse2", "haswell": "avx2", "skylake-avx512": "avx512vl", "cooperlake": "avx512_bf16"}
@@ -50,11 +51,17 @@ def built(request, tmp_path_factory):
     return open_library(cpu_builder.compile_library(toolchain.cpp_compiler(), folder, request.param))
 
 
+def poisoned(*shape):
+    made = torch.empty(shape)
+    with torch._C.DisableTorchFunction():  # or a trace would see a write, and make no plan
+        return made.fill_(torch.nan)
+
+
 @pytest.fixture
 def kernels(built, monkeypatch):
     """Their memory starts as NaN, so that reading what was never written shows."""
     monkeypatch.setattr(library, "loaded", built)
-    monkeypatch.setattr(scratch.pool, "empty", lambda *shape: torch.full(shape, torch.nan))
+    monkeypatch.setattr(scratch.pool, "empty", poisoned)
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
@@ -87,7 +94,7 @@ def test_any_linear_layer(kernels):
         expected = functional.linear(x.double(), weight.double(), wide(bias))
         expected = expected[..., :width] * functional.gelu(expected[..., width:]) if gated else expected
         expected = expected if addend is None else expected + addend
-        assert error(ops.native_linear(x, weight, bias, gated, addend), expected) < 3e-6
+        assert error(checked_against_its_plan(ops.native_linear)(x, weight, bias, gated, addend), expected) < 3e-6
 
 
 def test_any_linear_layer_in_bf16(kernels):
@@ -110,15 +117,16 @@ def test_any_convolution(kernels):
         padding, table, then_silu, source = 1 if doubles else pick([0, 1, 1, 2]), None, False, x.double()
         if pick([False, True]):
             affine, then_silu = pick([(None, None), tuple(torch.randn(2, inputs))]), pick([False, True])
-            table = ops.native_norm_table(x, 2, *affine, 1e-5)
+            table = checked_against_its_plan(ops.native_norm_table)(x, 2, *affine, 1e-5)
             source = functional.group_norm(source, 2, *map(wide, affine))
             source = functional.silu(source) if then_silu else source
-            assert error(ops.native_normalise(x, table, then_silu), source) < 1e-6
+            assert error(checked_against_its_plan(ops.native_normalise)(x, table, then_silu), source) < 1e-6
         source = functional.interpolate(source, scale_factor=2) if doubles else source
         expected = functional.conv2d(source, weight.double(), wide(bias), padding=padding)
         addend = pick([None, any_layout(pick, *expected.shape), torch.randn(len(x), outputs, 1, 1), torch.randn(1)])
         expected = expected if addend is None else expected + addend
-        assert error(ops.native_conv(x, weight, bias, padding, table, then_silu, doubles, addend), expected) < 1e-5
+        convolve = checked_against_its_plan(ops.native_conv)
+        assert error(convolve(x, weight, bias, padding, table, then_silu, doubles, addend), expected) < 1e-5
 
 
 def test_any_attention(kernels):
@@ -127,7 +135,7 @@ def test_any_attention(kernels):
         q, k = (any_layout(pick, 2, 3, tokens, size) for tokens in (queries, keys))
         v, scale = any_layout(pick, 2, 3, keys, pick([size, 5])), pick([None, 0.01, 3.0])
         expected = (q.double() @ k.double().mT * (scale or size**-0.5)).softmax(-1) @ v.double()
-        assert error(ops.native_attention(q, k, v, scale), expected) < 1e-5
+        assert error(checked_against_its_plan(ops.native_attention)(q, k, v, scale), expected) < 1e-5
 
 
 @pytest.mark.parametrize("leap", [-300, 5, 11, 80, 300])
@@ -153,7 +161,7 @@ def test_a_bad_score_in_any_block_of_keys_gives_nan(kernels, bad, key):
 def test_norms_are_exact_far_from_zero(kernels, mean):
     x, weight, bias = torch.randn(2, 70, 45, 37) + mean, torch.randn(37), torch.randn(37)
     expected = functional.layer_norm(x.double(), (37,), weight.double(), bias.double())
-    assert error(ops.native_layer_norm(x, weight, bias, 1e-5), expected) < 2e-5
+    assert error(checked_against_its_plan(ops.native_layer_norm)(x, weight, bias, 1e-5), expected) < 2e-5
     table = ops.native_norm_table(x, 7, None, None, 1e-5)
     assert error(ops.native_normalise(x, table, False), functional.group_norm(x.double(), 7)) < 1e-5
 

@@ -1,6 +1,7 @@
 """The CUDA kernels' own text on a CPU, against torch, with every access checked."""
 
 import copy
+import functools
 import random
 
 import pytest
@@ -15,6 +16,7 @@ from onediff_sd_webui.kernels.cuda import launches, nvrtc, on_torch, ops, token_
 from onediff_sd_webui.kernels.cuda.launches import LOADED, ON_TORCH, Loaded
 from onediff_sd_webui.kernels.cuda.libraries import NvidiaError
 from onediff_sd_webui.weights import digests
+from planned_calls import by_plan, checked_against_its_plan
 from token_samples import in_double, random_parts
 
 pytestmark = pytest.mark.native
@@ -29,14 +31,19 @@ def card(emulator, monkeypatch):
     modules = {dtype: cuda_emulator.Module(bytes(emulator / f"{name}.so")) for name, dtype in nvrtc.DTYPES.items()}
     for dtype, module in modules.items():
         monkeypatch.setitem(LOADED, (CPU, dtype), Loaded(module))
-    new_empty = torch.Tensor.new_empty
-
-    def poisoned(*args, **kwargs):
-        made = new_empty(*args, **kwargs)
-        return made.fill_(torch.nan) if made.is_floating_point() and made.numel() < 1 << 24 else made
-
-    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoning(torch.Tensor.new_empty))
+    monkeypatch.setattr(torch, "empty_strided", poisoning(torch.empty_strided))  # with which plans allocate
     return modules
+
+
+def poisoning(allocate):
+    @functools.wraps(allocate)
+    def poisoned(*args, **kwargs):
+        made = allocate(*args, **kwargs)
+        with torch._C.DisableTorchFunction():  # or a trace would see a write, and make no plan
+            return made.fill_(torch.nan) if made.is_floating_point() and made.numel() < 1 << 24 else made
+
+    return poisoned
 
 
 def results_of(result):
@@ -44,7 +51,7 @@ def results_of(result):
 
 
 def assert_right(card, op, *arguments, limit=None):
-    """On the kernel, and with the same bits whichever thread and block comes first."""
+    """On the kernel, and with the same bits by its plan, and whichever thread and block comes first."""
     dtype = arguments[0].dtype
     module, wide = card[dtype], [each.double() if torch.is_tensor(each) else each for each in arguments]
     module.launched.clear()
@@ -53,9 +60,9 @@ def assert_right(card, op, *arguments, limit=None):
     assert module.launched
     module.runs_backwards = True
     for got, again, wanted in zip(
-        actual, results_of(op(*arguments)), results_of(ON_TORCH[op.name](*wide)), strict=True
+        actual, results_of(by_plan(op, *arguments)), results_of(ON_TORCH[op.name](*wide)), strict=True
     ):
-        assert got.dtype == dtype and torch.equal(got, again)
+        assert got.dtype == dtype and torch.equal(got, again) and got.stride() == again.stride()
         assert error(got, wanted) < (limit or LIMITS[dtype])
 
 
@@ -233,6 +240,7 @@ def test_any_tokens(card, dtype):
             module.runs_backwards = chance.random() < 0.5
             assert error(op(*arguments), ON_TORCH[op.name](*in_double(*arguments))) < LIMITS[dtype]
             assert len(module.launched) == len(arguments[0])
+            checked_against_its_plan(op)(*arguments)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -152,7 +152,7 @@ def test_on_fake_cuda_tensors_each_node_yields_what_it_declares_and_the_step_is_
     graph = gpu_program()
     program, checked = Program(graph), []
     assert program.capture_device == torch.device("cuda", 0)
-    assert not any(step.op.name == "halves_are_equal" for way in program.ways.values() for step in way._steps)
+    assert not any(op.name == "halves_are_equal" for way in program.ways.values() for op in way.ops)
     with FakeTensorMode():
         values = {
             node: torch.empty(spec(node).shape, dtype=spec(node).dtype, device="cuda:0") for node in placeholders(graph)

@@ -78,7 +78,7 @@ def test_the_first_call_gives_the_bits_of_later_ones_either_way(engine):
         compiled = od.compile(unet.forward, backend=engine, options={"wait": True})
         first, later = (by_engine(engine, compiled, *inputs) for _ in range(2))
         whole_way, half_way = (
-            [step.op.name for step in way._steps] for way in compiled.executables[0].runner.program.ways.values()
+            [op.name for op in way.ops] for way in compiled.executables[0].runner.program.ways.values()
         )
         assert "first_half" not in whole_way
         assert sum("attention" in name for name in half_way) == 2

@@ -1,4 +1,4 @@
-"""Runs a graph node by node, freeing each value after its last use."""
+"""A graph as the routines that run it: one for each of its stages."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -8,82 +8,11 @@ from torch import Tensor, fx
 
 from ..graph.nodes import is_call, op_of, spec
 from ..graph.ops import Kind, Op
+from ..passes.host_calls import calls_the_host
+from .routine import Layouts as Layouts
+from .routine import Routine as Routine
+from .routine import bytes_of
 from .stages import Stages
-
-Layouts = list[Sequence[int] | None]  # the strides of a routine's parameters, and then of its values
-_NO_KEYWORDS: dict[str, Any] = {}
-
-
-class _Slot(int):
-    """Among a step's arguments, the position of an earlier value."""
-
-    __slots__ = ()
-
-
-class _Step(NamedTuple):
-    op: Op
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    flat: bool  # its slots all stand directly among the positional arguments
-    last_use_of: tuple[int, ...]
-
-
-class Routine:
-    """Computes `results` from `parameters` through the given calls. It keeps no node, since a graph takes megabytes."""
-
-    def __init__(self, parameters: Sequence[fx.Node], body: Sequence[fx.Node], results: Sequence[fx.Node]) -> None:
-        slots = {node: _Slot(position) for position, node in enumerate((*parameters, *body))}
-        last_user = {source: node for node in body for source in node.all_input_nodes if source not in results}
-        self._parameter_count = len(parameters)
-        self._results = [slots[node] for node in results]
-        self._steps: list[_Step] = []
-        self.peak_bytes = live = 0  # the most memory that its own values take at once, counting views as copies
-        for node in body:
-            op = op_of(node)
-            assert op is not None
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), slots.__getitem__)
-            flat = not _holds_node(([value for value in node.args if not isinstance(value, fx.Node)], node.kwargs))
-            done = [source for source in node.all_input_nodes if last_user.get(source) is node]
-            self._steps.append(_Step(op, args, kwargs or _NO_KEYWORDS, flat, tuple(map(slots.__getitem__, done))))
-            live += _bytes(node)
-            self.peak_bytes = max(self.peak_bytes, live)
-            live -= sum(_bytes(source) for source in done if slots[source] >= len(parameters))
-
-    def __call__(self, arguments: Sequence[Any], layouts: Layouts | None = None) -> list[Any]:
-        """Fills `layouts`, if it is given."""
-        assert len(arguments) == self._parameter_count
-        values = list(arguments)
-        if layouts is not None:
-            layouts[:] = map(_strides, values)
-        for op, args, kwargs, flat, last_use_of in self._steps:
-            if flat:
-                values.append(op.function(*[values[a] if type(a) is _Slot else a for a in args], **kwargs))
-            else:
-                values.append(_call_with_nested_slots(op, args, kwargs, values))
-            if layouts is not None:
-                layouts.append(_strides(values[-1]))
-            for slot in last_use_of:
-                values[slot] = None
-        return [values[slot] for slot in self._results]
-
-
-def _call_with_nested_slots(op: Op, args: Any, kwargs: Any, values: list[Any]) -> Any:
-    args, kwargs = fx.node.map_aggregate((args, kwargs), lambda a: values[a] if type(a) is _Slot else a)
-    return op.function(*args, **kwargs)
-
-
-def _strides(value: Any) -> tuple[int, ...] | None:
-    return value.stride() if isinstance(value, Tensor) else None
-
-
-def _bytes(node: fx.Node) -> int:
-    return 0 if node.meta["spec"] is None else spec(node).bytes
-
-
-def _holds_node(value: Any) -> bool:
-    found: list[fx.Node] = []
-    fx.node.map_arg(value, found.append)
-    return bool(found)
 
 
 class Derived(NamedTuple):
@@ -97,7 +26,7 @@ def _derived(node: Any, stages: Stages) -> Derived:
     inputs, weights = (
         [kind.index(each) for each in node.args if each in kind] for kind in (stages.inputs, stages.weights)
     )
-    return Derived(node.target, inputs, weights, _bytes(node))
+    return Derived(node.target, inputs, weights, bytes_of(node))
 
 
 class PerPrompt:
@@ -108,7 +37,7 @@ class PerPrompt:
         )
         parameters = [node for node in (*stages.inputs, *stages.weights) if node in read]
         self.routine = Routine([*parameters, *stages.kept], stages.per_prompt, stages.of_the_prompt)
-        self.bytes = sum(map(_bytes, (*stages.of_the_prompt, *parameters[: len(self._inputs)])))
+        self.bytes = sum(map(bytes_of, (*stages.of_the_prompt, *parameters[: len(self._inputs)])))
 
     def sources(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         return [inputs[each] for each in self._inputs], [weights[each] for each in self._weights]
@@ -120,7 +49,7 @@ def _one_way(stages: Stages, shares_halves: bool) -> Iterator[list[fx.Node]]:
     choices = {node: node.args for node in stages.body if is_call(node, "either")}
     for node, (_, half, whole) in choices.items():
         node.args = (True, half, None) if shares_halves else (False, None, whole)
-    needed = set(stages.results)
+    needed = {*stages.results, *(node for node in stages.body if calls_the_host(op_of(node)))}
     for node in reversed(stages.body):
         if node in needed:
             needed.update(node.all_input_nodes)
@@ -183,6 +112,6 @@ def _spoils_a_capture(node: Any) -> bool:
     if is_call(node, "host_attention"):
         return not node.args[3]
     if node.target.kind is not Kind.INDEX:
-        return is_call(node, "tensor")
+        return is_call(node, "tensor") or calls_the_host(node.target)
     index = node.args[1] if len(node.args) > 1 else ()
     return any(isinstance(part, (list, tuple)) for part in (index if isinstance(index, tuple) else [index]))

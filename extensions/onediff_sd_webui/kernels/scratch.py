@@ -6,6 +6,7 @@ import mmap
 import threading
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ class Pool:
 
     def empty(self, *shape: int) -> Tensor:
         count = math.prod(shape)
-        if 4 * count < _SMALLEST_POOLED or not hasattr(mmap, "MADV_HUGEPAGE"):
+        if not is_pooled(count):
             return torch.empty(shape, dtype=torch.float32, device="cpu")
         size = -(-4 * count // _HUGE_PAGE) * _HUGE_PAGE
         block = self._take(size) or _new_block(size)
@@ -51,6 +52,10 @@ class Pool:
             self._idle.append(block)
             while self.idle_bytes > MOST_IDLE_BYTES:
                 del self._idle[0]
+
+
+def is_pooled(count: int) -> bool:
+    return 4 * count >= _SMALLEST_POOLED and hasattr(mmap, "MADV_HUGEPAGE")
 
 
 def _new_block(size: int) -> mmap.mmap:
@@ -78,11 +83,9 @@ class Scratch:
                 self._buffers[name] = pool.empty(size)
         return self._buffers[name][:size].view(shape)
 
-    def size_of(self, name: str) -> int:
-        return len(self._buffers.get(name, ()))
-
 
 _idle: list[Scratch] = []
+idle_teams: list[Any] = []  # the C++ kernels' own, each with its scratch
 
 
 @contextlib.contextmanager
@@ -99,4 +102,5 @@ def borrow_scratch() -> Iterator[Scratch]:
 
 def release_scratch() -> None:
     _idle.clear()
+    idle_teams.clear()
     pool.release()

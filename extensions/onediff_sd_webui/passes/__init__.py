@@ -15,6 +15,7 @@ from .channels_last import use_channels_last
 from .geglu import fuse_geglu
 from .half_norms import narrow_norms
 from .halves import share_halves
+from .host_calls import last_reads, refuse_later_reads
 from .no_ops import drop_no_ops
 from .onednn import use_onednn
 from .own_results import skip_copies_of_results
@@ -53,6 +54,7 @@ def rewrite(
     of_engine: Sequence[Pass] = (),
 ) -> None:
     """`is_block`: it is one of a step's many graphs. Only the first has latents whose halves may be equal."""
+    reads = last_reads(graph)
     simplify(graph)
     on_gpu = main_device(graph).type == "cuda"
     if on_gpu:
@@ -75,6 +77,7 @@ def rewrite(
         _apply(graph, use_winograd, fuse_geglu, use_onednn, use_channels_last)
     if is_block:
         _apply(graph, skip_copies_of_results)
+    refuse_later_reads(graph, reads)
 
 
 def _apply(graph: fx.Graph, *rewrites: Pass) -> None:

@@ -7,6 +7,7 @@ from torch import fx
 
 from ..graph.nodes import calls, replace, spec
 from ..kernels.attention import HOST, fused_attention, host_attention
+from .host_calls import can_read_at
 from .patterns import is_plain_attention, sole_user, widens
 
 ANY_SHAPE = "any"
@@ -18,7 +19,9 @@ def without_upcast(node: Any) -> tuple[Any, list[Any]]:
     """The node that stands for the result, and Q, K and V, all in the model's own precision."""
     operands, narrowed = list(node.args[:3]), sole_user(node, "cast")
     if narrowed and all(widens(each) and spec(each.args[0])[1:] == spec(narrowed)[1:] for each in operands):
-        return narrowed, [each.args[0] for each in operands]
+        narrow = [each.args[0] for each in operands]
+        if can_read_at(narrowed, narrow):
+            return narrowed, narrow
     return node, operands
 
 

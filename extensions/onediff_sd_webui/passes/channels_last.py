@@ -7,6 +7,7 @@ from torch import fx
 
 from ..graph.nodes import add_call, calls, is_call, replace, spec
 from ..kernels.channels_last import channels_last_group_norm, to_channels_last
+from .host_calls import fuse
 from .patterns import is_cpu_fp32, sole_user
 
 
@@ -19,4 +20,5 @@ def use_channels_last(graph: fx.Graph) -> None:
             node.update_arg(0, add_call(graph, to_channels_last, spec(x), x))
         if is_call(node, "group_norm"):
             silu = sole_user(node, "silu")
-            replace(silu or node, channels_last_group_norm, *node.args, silu is not None)
+            if not (silu and fuse(silu, channels_last_group_norm, *node.args, True)):
+                replace(node, channels_last_group_norm, *node.args, False)

@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import fx
 
-from ..graph.nodes import calls, is_call, replace
+from ..graph.nodes import calls, is_call
 from ..kernels.products import onednn_feed_forward
+from .host_calls import fuse
 from .patterns import geglu_input, is_plain_linear
 
 
@@ -13,4 +14,4 @@ def fuse_geglu(graph: fx.Graph) -> None:
     for node in calls(graph, "linear"):
         first: Any = geglu_input(node.args[0]) if is_plain_linear(node) else None
         if is_call(first, "linear") and is_plain_linear(first):
-            replace(node, onednn_feed_forward, *first.args, *node.args[1:])
+            fuse(node, onednn_feed_forward, *first.args, *node.args[1:])

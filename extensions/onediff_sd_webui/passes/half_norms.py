@@ -9,6 +9,7 @@ from torch import fx
 
 from ..graph.nodes import add_call, bypass, calls, is_call, spec
 from ..kernels.gpu import wide_group_norm
+from .host_calls import can_read_at
 from .patterns import is_nearest, widens
 
 
@@ -17,9 +18,10 @@ def narrow_norms(graph: fx.Graph) -> None:
         if (is_call(node, "interpolate") and not is_nearest(node)) or not all(map(widens, node.all_input_nodes)):
             continue
         narrow = spec(node)._replace(dtype=spec(node.args[0].args[0]).dtype)
-        if all(spec(cast.args[0]).dtype == narrow.dtype for cast in node.all_input_nodes) and _ends_as(node, narrow):
+        args: Any = fx.node.map_arg(node.args, lambda cast: cast.all_input_nodes[0])
+        are_narrow = all(spec(cast.args[0]).dtype == narrow.dtype for cast in node.all_input_nodes)
+        if are_narrow and _ends_as(node, narrow) and can_read_at(node, args):
             with graph.inserting_before(node):
-                args: Any = fx.node.map_arg(node.args, lambda cast: cast.all_input_nodes[0])
                 op = wide_group_norm if is_call(node, "group_norm") else node.target
                 _redirect(node, add_call(graph, op, narrow, *args, **node.kwargs))
 

@@ -5,6 +5,7 @@ from typing import Any
 from torch import fx
 
 from ..graph.nodes import bypass, calls, is_call, spec
+from .host_calls import can_read_at
 from .patterns import widens
 
 
@@ -13,11 +14,17 @@ def drop_no_ops(graph: fx.Graph) -> None:
         if not node.args or not isinstance(node.args[0], fx.Node):
             continue
         source: Any = node.args[0]
-        if (is_call(node, "reshape") and is_call(source, "reshape")) or (is_call(node, "cast") and widens(source)):
+        if _can_skip(node, source):
             source = source.args[0]
             node.update_arg(0, source)
         if spec(node) == spec(source) and _keeps_values(node):
             bypass(node, source)
+
+
+def _can_skip(node: Any, source: Any) -> bool:
+    if is_call(node, "cast"):
+        return widens(source) and can_read_at(node, source.args[0])
+    return is_call(node, "reshape") and is_call(source, "reshape")
 
 
 def _keeps_values(node: Any) -> bool:

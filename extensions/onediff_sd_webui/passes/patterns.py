@@ -7,6 +7,7 @@ import torch
 from torch import fx
 
 from ..graph.nodes import Spec, calls, is_call, spec
+from .host_calls import can_read_at
 
 _PRECISIONS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -68,7 +69,8 @@ def doubled_image(conv: Any) -> Any:
     before, after = spec(source.args[0]), spec(source)
     is_double = len(before.shape) == 4 and after.shape[2:] == tuple(2 * side for side in before.shape[2:])
     is_exact = source.kwargs.get("scale_factor") in (None, 2, (2, 2), [2, 2])  # 2.01 gives that size too
-    return source.args[0] if is_double and is_exact and before.dtype == after.dtype else None
+    is_doubled = is_double and is_exact and before.dtype == after.dtype
+    return source.args[0] if is_doubled and can_read_at(conv, source.args[0]) else None
 
 
 def geglu_input(product: Any) -> Any:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ..graph.nodes import add_call, calls, is_call, replace, spec
+from ..graph.nodes import add_call, calls, is_call, spec
 from ..kernels.tokens import Norm, joined_norms
+from .host_calls import can_read_at, fuse
 from .patterns import ending_as, two_operands, uncast
 
 _VIEWS = ("reshape", "permute", "getitem", "select", "slice", "unbind", "chunk", "item")
@@ -22,7 +23,7 @@ def recognise_rotations(graph: fx.Graph) -> None:
             continue
         with graph.inserting_before(node):
             match = _of_complex(node) or _of_two_rows(node) or _of_two_columns(node) or _of_swapped_pairs(node)
-            if match is None:
+            if match is None or not can_read_at(node, match[:2]):
                 continue
             x, tables, sign, shape_of_x = match
             whole = spec(x)._replace(shape=shape_of_x)
@@ -37,7 +38,7 @@ def recognise_rotations(graph: fx.Graph) -> None:
                 graph, "cast", spec(flat)._replace(dtype=torch.float32), flat, torch.float32, spec(x).device
             )
         if 2 * pairs == spec(x).shape[-1] and spec(x).dtype != torch.float64:
-            replace(last, joined_norms, (tuple(Norm(x, matrices=matrices, sign=float(sign))),), 0)
+            fuse(last, joined_norms, (tuple(Norm(x, matrices=matrices, sign=float(sign))),), 0)
 
 
 def _of_complex(node: Any) -> _Match | None:

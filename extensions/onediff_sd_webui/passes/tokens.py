@@ -10,6 +10,7 @@ from torch import fx
 from ..graph.nodes import add_call, calls, drop_unused, is_call, replace, spec
 from ..graph.ops import Op
 from ..kernels.tokens import SILU, TANH_GELU, Norm, Term, joined_norms, joined_terms
+from .host_calls import fuse
 from .no_ops import drop_no_ops
 from .patterns import ending_as, sole_user, two_operands, uncast
 from .repeats import merge_repeats
@@ -118,8 +119,8 @@ def _replace_longest(candidates: list[tuple[Any, Any]], op: Op) -> bool:
                 and (last := ending_as(node, spec(x)))
             ):
                 plain = [_unwidened(each, spec(x).dtype) for each in part._replace(x=x)]
-                replace(last, op, (tuple(plain),), -1)
-                return True
+                if fuse(last, op, (tuple(plain),), -1):
+                    return True
     return False
 
 
@@ -137,9 +138,7 @@ def _join(graph: fx.Graph) -> None:
         for op in (joined_norms, joined_terms):
             ours = [each for each in members if each.target is op and len(each.users) == 1 and len(each.args[0]) == 1]
             if len(ours) == len(members) or (ours and op is joined_terms):
-                replace(
-                    node, op, tuple(each.args[0][0] if each in ours else tuple(Term(each)) for each in members), axis
-                )
+                fuse(node, op, tuple(each.args[0][0] if each in ours else tuple(Term(each)) for each in members), axis)
                 break
 
 
@@ -164,7 +163,7 @@ def _rotate_in_the_norm(graph: fx.Graph) -> None:
                     )
             parts.append(tuple(norm._replace(matrices=matrices, sign=rotation.sign)))
             start += length
-        replace(node, joined_norms, tuple(parts), axis)
+        fuse(node, joined_norms, tuple(parts), axis)
 
 
 def _has_rows(node: Any, fewest: int = _FEWEST_ROWS) -> bool:

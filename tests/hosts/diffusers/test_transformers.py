@@ -83,7 +83,7 @@ def test_native_has_kernels_for_all_their_norms_and_rotations(family):
     pipe, plain = compiled_pair(pipe, backend="native")
     matches(pipe, plain, prompt(10), height=64, output_type="latent")
     first = pipe.transformer._onediff.executables(whole=False)[0]
-    names = {step.op.__name__ for step in first.runner.program.body._steps}
+    names = {op.__name__ for op in first.runner.program.body.ops}
     assert {"native_joined_norms", "native_joined_terms"} <= names and report_of(pipe.transformer).engines == {"native"}
     assert not names & {"rms_norm", "rsqrt", "neg", "as_complex", "with_item", "gelu"}
 

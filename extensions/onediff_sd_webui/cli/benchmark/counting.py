@@ -16,6 +16,7 @@ from ...kernels.attention import fused_attention
 from ...kernels.cuda.launches import LOADED, Loaded
 from ...kernels.cuda.nvrtc import DTYPES
 from ...kernels.fields import Field
+from ...kernels.tracing import Launch
 
 META = torch.device("meta")
 _PRODUCTS = ("mm", "addmm", "bmm", "_scaled_dot_product_efficient_attention")
@@ -43,6 +44,9 @@ class Counter(TorchDispatchMode):
 
     def launch(self, name: str, grid: object, block: object, fields: Sequence[Field]) -> None:
         self._add([each for position, each in enumerate(fields) if position != _UNTOUCHED_FIELDS.get(name)])
+
+    def bind(self, name: str, grid: object, block: object) -> Launch:
+        raise NotImplementedError("no launch is planned while a counter is active")
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, result = name_of(func), func(*args, **kwargs or {})

@@ -4,8 +4,10 @@ from typing import Any
 
 from torch import fx
 
-from ...graph.nodes import add_call, add_permute, calls, is_call, replace, spec
+from ...graph.nodes import add_call, add_permute, bypass, calls, is_call, replace, spec
+from ...graph.ops import Op
 from ...kernels.cpp import ops as cpu_ops
+from ...passes.host_calls import can_read_at, fuse, place_for
 from ...passes.patterns import (
     added_to,
     doubled_image,
@@ -32,11 +34,10 @@ def use_cpp_kernels(graph: fx.Graph) -> None:
     for node in calls(graph, "mul"):
         linear = geglu_input(node)
         if is_call(linear, "linear") and is_plain_linear(linear):
-            replace(node, cpu_ops.native_linear, *linear.args, True, None)
+            fuse(node, cpu_ops.native_linear, *linear.args, True, None)
     for node in calls(graph, "linear"):
         if is_plain_linear(node):
-            last, addend = added_to(node)
-            replace(last, cpu_ops.native_linear, *node.args, False, addend)
+            _replace_with_its_sum(node, cpu_ops.native_linear, *node.args, False)
     for node in calls(graph, "layer_norm"):
         x, shape, *rest = node.args
         if is_cpu_fp32(node) and len(shape) == 1:
@@ -51,25 +52,39 @@ def _group_norm(graph: fx.Graph, node: Any) -> None:
     with graph.inserting_before(node):
         table = add_call(graph, cpu_ops.native_norm_table, spec(node)._replace(shape=(batch, 3, channels)), *node.args)
     silu = sole_user(node, "silu")
-    replace(silu or node, cpu_ops.native_normalise, node.args[0], table, silu is not None)
+    if not (silu and fuse(silu, cpu_ops.native_normalise, node.args[0], table, True)):
+        replace(node, cpu_ops.native_normalise, node.args[0], table, False)
+
+
+def _replace_with_its_sum(node: Any, op: Op, *args: Any) -> None:
+    """The op's last argument is an addend, or None."""
+    total, addend = added_to(node)
+    if addend is None or not fuse(total, op, *args, addend):
+        replace(node, op, *args, None)
 
 
 def _convolution(graph: fx.Graph, node: Any) -> None:
     x, weight, bias, _, (padding, _), _, _ = node.args
-    last, addend = added_to(node)
-    outputs, inputs, *window = spec(weight).shape
-    if window == [3, 3]:
+    window = spec(weight).shape[2:]
+    if window == (3, 3):
         small = doubled_image(node)
-        x, table, then_silu = x.args if is_call(x, "native_normalise") else (small or x, None, False)
-        replace(last, cpu_ops.native_conv, x, weight, bias, padding, table, then_silu, small is not None, addend)
-    elif window == [1, 1] and padding == 0:
-        if addend is not None and len(spec(addend).shape) != 4:
-            last, addend = node, None
-        with graph.inserting_before(last):
-            matrix = add_call(
-                graph, "reshape", spec(weight)._replace(shape=(outputs, inputs)), weight, (outputs, inputs)
-            )
-            pixels, added = (each and add_permute(graph, each, _TO_PIXELS) for each in (x, addend))
-            result = spec(pixels)._replace(shape=(*spec(pixels).shape[:3], outputs))
-            product = add_call(graph, cpu_ops.native_linear, result, pixels, matrix, bias, False, added)
-        replace(last, "permute", product, _TO_CHANNELS)
+        takes_the_norm_in = is_call(x, "native_normalise") and can_read_at(node, x.args)
+        x, table, then_silu = x.args if takes_the_norm_in else (small or x, None, False)
+        _replace_with_its_sum(node, cpu_ops.native_conv, x, weight, bias, padding, table, then_silu, small is not None)
+    elif window == (1, 1) and padding == 0:
+        _as_linear(graph, node)
+
+
+def _as_linear(graph: fx.Graph, node: Any) -> None:
+    (x, weight, bias, *_), (last, addend) = node.args, added_to(node)
+    place = place_for(last, x, weight, bias, addend)
+    if place is None or (addend is not None and len(spec(addend).shape) != 4):
+        place, last, addend = node, node, None
+    sides = spec(weight).shape[:2]
+    with graph.inserting_before(place):
+        matrix = add_call(graph, "reshape", spec(weight)._replace(shape=sides), weight, sides)
+        pixels, added = (each and add_permute(graph, each, _TO_PIXELS) for each in (x, addend))
+        result = spec(pixels)._replace(shape=(*spec(pixels).shape[:3], sides[0]))
+        matmul = add_call(graph, cpu_ops.native_linear, result, pixels, matrix, bias, False, added)
+        image = add_permute(graph, matmul, _TO_CHANNELS)
+    bypass(last, image)

@@ -11,6 +11,7 @@ from ...kernels.channels_last import to_channels_last
 from ...kernels.cuda import ops as cuda_ops
 from ...kernels.cuda.token_ops import cuda_joined_norms, cuda_joined_terms
 from ...kernels.upsampling import channels_last_folded_filters
+from ...passes.host_calls import can_read_at, fuse
 from ...passes.patterns import geglu_input, sole_user
 from ...passes.tokens import use_token_kernels
 
@@ -92,15 +93,16 @@ def _group_norm(graph: fx.Graph, node: Any) -> None:
         return
     silu = sole_user(node, "silu")
     norm.append(silu is not None)
-    if _is_a_skips_join(x) and _is_first_reader(node, x):
+    if _is_a_skips_join(x) and _can_take_in(node, x):
         _with_second_result(node, silu or node, x, cuda_ops.cuda_joined_group_norm, *x.args[0], *norm)
         return
-    bias = shift = None
-    if len(x.users) == 1 and is_call(x, "add_biased") and spec(x.args[2]).shape == (*spec(x).shape[:2], 1, 1):
-        x, bias, shift = x.args
-    elif len(x.users) == 1 and is_call(x, "cuda_add_biased") and x.args[2] is None:
-        x, bias, _ = x.args
-    replace(silu or node, cuda_ops.cuda_group_norm, x, bias, shift, *norm)
+    adds_the_timestep = is_call(x, "add_biased") and spec(x.args[2]).shape == (*spec(x).shape[:2], 1, 1)
+    adds_only_a_bias = is_call(x, "cuda_add_biased") and x.args[2] is None
+    takes_the_sum_in = len(x.users) == 1 and (adds_the_timestep or adds_only_a_bias) and can_read_at(node, x.args)
+    x, bias, shift = x.args if takes_the_sum_in else (x, None, None)
+    with graph.inserting_before(node):  # and not before the SiLU, since the norm's weights may be released by then
+        normal = add_call(graph, cuda_ops.cuda_group_norm, spec(node), x, bias, shift, *norm)
+    bypass(silu or node, normal)
 
 
 def _is_a_skips_join(node: Any) -> bool:
@@ -115,21 +117,18 @@ def _layer_norm(graph: fx.Graph, node: Any) -> None:
     if len(shape) != 1 or None in norm:
         return
     is_sum = is_call(x, "add") and len(x.args) == 2 and not x.kwargs
-    if (
-        is_sum
-        and all(isinstance(each, fx.Node) and spec(each) == spec(x) for each in x.args)
-        and _is_first_reader(node, x)
-    ):
+    if is_sum and all(isinstance(each, fx.Node) and spec(each) == spec(x) for each in x.args) and _can_take_in(node, x):
         _with_second_result(node, node, x, cuda_ops.cuda_layer_norm, *x.args, *norm)
     else:
         _with_second_result(node, node, None, cuda_ops.cuda_layer_norm, x, None, *norm)
 
 
-def _is_first_reader(node: fx.Node, value: fx.Node) -> bool:
+def _can_take_in(node: fx.Node, value: fx.Node) -> bool:
+    """Whether `node` is the first to read `value`, and could compute it too."""
     reader = value.next
     while reader not in value.users:
         reader = reader.next
-    return reader is node
+    return reader is node and can_read_at(node, value.args)
 
 
 def _with_second_result(place: fx.Node, first: fx.Node, second: fx.Node | None, op: Any, *args: Any) -> None:
@@ -145,4 +144,4 @@ def _with_second_result(place: fx.Node, first: fx.Node, second: fx.Node | None, 
 
 def _geglu(_graph: fx.Graph, node: Any) -> None:
     if (whole := geglu_input(node)) is not None:
-        replace(node, cuda_ops.cuda_geglu, whole)
+        fuse(node, cuda_ops.cuda_geglu, whole)

@@ -1,13 +1,18 @@
 """Calls the compiled C++ kernels."""
 
+import contextlib
 import ctypes
 import functools
+import math
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from ..fields import Field, packed
-from ..scratch import borrow_scratch
+from ..scratch import idle_teams, is_pooled, pool
+from ..tracing import Launch, current_trace
 
 
 @functools.cache
@@ -26,16 +31,46 @@ class CppLibrary:
 
     def run(self, name: str, *fields: Field) -> None:
         """`fields` are those of the kernel's struct, in order."""
-        if self.loaded is None:
+        if (loaded := self.loaded) is None:
             raise RuntimeError("the native kernels are not loaded")
-        kernel = getattr(self.loaded, name)
+        kernel = getattr(loaded, name)
         kernel.restype = ctypes.c_int64
-        job = packed(*fields)
-        with borrow_scratch() as scratch:
-            needed = max(1, scratch.size_of("native"))
-            while needed:
-                team = packed(openmp_entry(), torch.get_num_threads(), scratch("native", needed), needed)
-                needed = kernel(team, job)
+        launch = _launcher(kernel)
+        if trace := current_trace():
+            trace.depends_on(functools.partial(getattr, self, "loaded"), loaded)
+            trace.note_launch(launch, fields)
+        with trace.paused() if trace else contextlib.nullcontext():
+            launch(packed(*fields))
+
+
+class _Team:
+    """The struct in `team.h`, with its scratch memory. One launch at a time borrows it."""
+
+    def __init__(self, scratch_size: int = 1) -> None:
+        self.threads, self.scratch = torch.get_num_threads(), pool.empty(scratch_size)
+        self.fields = packed(openmp_entry(), self.threads, self.scratch, scratch_size)
+
+
+def _launcher(kernel: Callable[[bytes, bytes], int]) -> Launch:
+    def launch(job: bytes) -> None:
+        try:
+            team = idle_teams.pop()
+        except IndexError:
+            team = _Team()
+        if team.threads != torch.get_num_threads():
+            team = _Team()
+        while needed := kernel(team.fields, job):
+            team = _Team(needed)
+        idle_teams.append(team)
+
+    return launch
+
+
+def new_result(*shape: int) -> Tensor:
+    """An fp32 tensor with any contents."""
+    if is_pooled(math.prod(shape)) and (trace := current_trace()):
+        return trace.allocate(lambda: pool.empty(*shape))
+    return pool.empty(*shape)
 
 
 library = CppLibrary()

@@ -37,6 +37,37 @@ extern "C" Size moments(const Team& team, const Moments& job) {
   });
 }
 
+struct NormTable {
+  float* out;           // [batch][3][channels]: means, scales and biases
+  const double* sums;   // what `moments` gave
+  const float* weight;  // or null
+  const float* bias;    // or null
+  Size batch, pixels, channels, slices, groups;
+  double eps;
+};
+
+// Too little work to share among threads.
+extern "C" Size norm_table(const Team&, const NormTable& job) {
+  Size channels = job.channels, members = channels / job.groups;
+  for (Size image = 0; image < job.batch; image++)
+    for (Size first = 0; first < channels; first += members) {
+      double sum = 0, squares = 0, count = double(job.pixels) * members;
+      for (Size slice = 0; slice < job.slices; slice++) {
+        const double* totals = job.sums + (image * job.slices + slice) * 2 * channels;
+        for (Size c = first; c < first + members; c++) sum += totals[c], squares += totals[channels + c];
+      }
+      double mean = sum / count, variance = squares / count - mean * mean;
+      double scale = 1 / __builtin_sqrt((variance < 0 ? 0 : variance) + job.eps);  // a NaN stays one
+      float* table = job.out + image * 3 * channels;
+      for (Size c = first; c < first + members; c++) {
+        table[c] = mean;
+        table[channels + c] = job.weight ? scale * job.weight[c] : scale;
+        table[2 * channels + c] = job.bias ? job.bias[c] : 0;
+      }
+    }
+  return 0;
+}
+
 // `table` is one image's [3][channels]: means, scales and biases.
 INLINE void normalise_pixel(float* to, const float* from, const float* table, Size channels, Size count, bool then_silu) {
   for (Size c = 0; c < count; c += LANES) {

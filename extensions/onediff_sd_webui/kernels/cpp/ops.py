@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ...graph.ops import Kind, define
 from ..fields import Field
-from ..scratch import pool
+from ..plans import planned
 from ..tokens import Norm, Term, as_rows, places_in, shape_of_join
-from .library import library
+from .library import library, new_result
 
 _PIXELS_PER_SLICE = 256
 _MOST_SLICES = 64
@@ -32,6 +32,7 @@ def _pixels(x: Tensor | None, *shape: int) -> Tensor | None:
     return None if x is None else _checked(x, *shape).permute(0, 2, 3, 1).contiguous()
 
 
+@planned
 @define(Kind.PRODUCT, allocates=True)
 def native_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, addend: Tensor | None, in_bf16: bool = False
@@ -39,7 +40,7 @@ def native_linear(
     """If `gated`, the first half of the result times the GELU of the second."""
     *rows, depth = x.shape
     width = len(weight) // (1 + gated)
-    out = pool.empty(*rows, width)
+    out = new_result(*rows, width)
     given = _dense(x, *x.shape), _dense(weight, len(weight), depth), _dense(bias, len(weight))
     library.run("linear", out, *given, _dense(addend, *out.shape), math.prod(rows), width, depth, gated, in_bf16)
     return out
@@ -50,6 +51,7 @@ def has_bf16() -> bool:
     return library.loaded is not None and bool(library.loaded.has_bf16())
 
 
+@planned
 @define(Kind.PRODUCT, allocates=True)
 def native_conv(
     x: Tensor,
@@ -68,46 +70,49 @@ def native_conv(
     shape = (batch, outputs, *((side << doubles) + 2 * padding - 2 for side in (height, width)))
     if addend is not None and addend.dim() == 4 and addend.shape[2:] == (1, 1):  # the timestep's
         bias, addend = addend[:, :, 0, 0] if bias is None else addend[:, :, 0, 0] + bias, None
-    out = pool.empty(batch, *shape[2:], outputs)
+    out = new_result(batch, *shape[2:], outputs)
     given = _pixels(x, *x.shape), _dense(weight, outputs, inputs, 3, 3), _dense(bias, batch, outputs)
     fused = _dense(table, batch, 3, inputs), _pixels(addend, *shape)
     library.run("convolution", out, *given, *fused, batch, height, width, inputs, outputs, padding, then_silu, doubles)
     return out.permute(0, 3, 1, 2)
 
 
+@planned
 @define(Kind.COMPUTE)
 def native_norm_table(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     """A GroupNorm's mean, scale and bias, for each image and channel."""
     batch, channels, height, width = x.shape
     slices = min(_MOST_SLICES, math.ceil(height * width / _PIXELS_PER_SLICE))
-    sums = torch.empty(batch, slices, 2, groups, channels // groups, dtype=torch.float64, device="cpu")
-    if channels % groups:
+    sums = torch.empty(batch, slices, 2, channels, dtype=torch.float64, device="cpu")
+    if groups < 1 or channels % groups:
         raise ValueError(f"{channels} channels do not make {groups} groups")
     library.run("moments", sums, _pixels(x, *x.shape), batch, height * width, channels, slices)
-    mean, square = (sums.sum(1).mean(3) / (height * width)).repeat_interleave(channels // groups, 2).unbind(1)
-    scale = torch.rsqrt((square - mean * mean).clamp_min(0) + eps)
-    offset = torch.zeros_like(mean) if bias is None else bias.double().expand_as(mean)
-    return torch.stack([mean, scale if weight is None else scale * weight, offset], 1).float()
+    table, affine = new_result(batch, 3, channels), (_dense(weight, channels), _dense(bias, channels))
+    library.run("norm_table", table, sums, *affine, batch, height * width, channels, slices, groups, float(eps))
+    return table
 
 
+@planned
 @define(Kind.COMPUTE)
 def native_normalise(x: Tensor, table: Tensor, then_silu: bool) -> Tensor:
     batch, channels, height, width = x.shape
-    out = pool.empty(batch, height, width, channels)
+    out = new_result(batch, height, width, channels)
     given = _pixels(x, *x.shape), _dense(table, batch, 3, channels)
     library.run("normalise", out, *given, batch, height * width, channels, then_silu)
     return out.permute(0, 3, 1, 2)
 
 
+@planned
 @define(Kind.COMPUTE, allocates=True)
 def native_layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     *rows, width = x.shape
-    out = pool.empty(*x.shape)
+    out = new_result(*x.shape)
     given = _dense(x, *x.shape), _dense(weight, width), _dense(bias, width)
     library.run("layer_norm", out, *given, math.prod(rows), width, float(eps))
     return out
 
 
+@planned
 @define(Kind.PRODUCT, allocates=True)
 def native_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
     (batch, heads, queries, key_size), (keys, value_size) = q.shape, v.shape[2:]
@@ -116,7 +121,7 @@ def native_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Te
         x = _checked(x, batch, heads, *sides)
         x = x if x.stride(-1) == 1 else x.contiguous()
         fields += [x, *x.stride()[:3]]
-    out = pool.empty(batch, queries, heads, value_size)
+    out = new_result(batch, queries, heads, value_size)
     factor = key_size**-0.5 if scale is None else float(scale)
     library.run("attention", out, *fields, batch, heads, queries, keys, key_size, value_size, factor)
     return out.transpose(1, 2)
@@ -132,9 +137,10 @@ def _rows(shape: Sequence[int], *operands: Tensor | None) -> list[Field]:
     return fields
 
 
+@planned
 @define(Kind.COMPUTE, allocates=True)
 def native_joined_norms(parts: Sequence[Any], axis: int) -> Tensor:
-    out = pool.empty(*shape_of_join(parts, axis))
+    out = new_result(*shape_of_join(parts, axis))
     for place, fields in places_in(out, parts, axis):
         part, shape = Norm(*fields), as_rows(place, place.shape).shape
         if part.matrices is not None and shape[3] % 2:
@@ -146,9 +152,10 @@ def native_joined_norms(parts: Sequence[Any], axis: int) -> Tensor:
     return out
 
 
+@planned
 @define(Kind.COMPUTE, allocates=True)
 def native_joined_terms(parts: Sequence[Any], axis: int) -> Tensor:
-    out = pool.empty(*shape_of_join(parts, axis))
+    out = new_result(*shape_of_join(parts, axis))
     for place, fields in places_in(out, parts, axis):
         part, shape = Term(*fields), as_rows(place, place.shape).shape
         library.run("term_rows", *shape, *_rows(shape, place, part.x, part.factor, part.addend), part.activation)

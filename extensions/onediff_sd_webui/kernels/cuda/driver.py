@@ -1,15 +1,16 @@
 """What torch does not offer: loading compiled kernels, and launching them on its current stream."""
 
 import contextlib
-import ctypes
 import functools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from ctypes import byref, c_char_p, c_int, c_void_p
 
 import torch
 
 from ..fields import Field, packed
-from .libraries import Library
+from ..tracing import Launch
+from .libraries import Library, NvidiaError
 
 PROTOTYPES = {
     "cuInit": "i",
@@ -17,6 +18,7 @@ PROTOTYPES = {
     "cuDeviceGet": "pi",
     "cuDevicePrimaryCtxRetain": "pi",
     "cuDeviceGraphMemTrim": "i",
+    "cuCtxGetCurrent": "p",
     "cuCtxPushCurrent_v2": "p",
     "cuCtxPopCurrent_v2": "p",
     "cuModuleLoadData": "pp",
@@ -24,6 +26,10 @@ PROTOTYPES = {
     "cuLaunchKernel": "piiiiiiippp",
 }
 Sides = tuple[int, int]
+# The handle of a card's current stream. torch's public way builds a `Stream` object first.
+stream_of: Callable[[int], int] = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
 
 
 @functools.cache
@@ -34,7 +40,7 @@ def _driver() -> Library:
 
 
 def version() -> int:
-    _driver().call("cuDriverGetVersion", ctypes.byref(found := ctypes.c_int()))
+    _driver().call("cuDriverGetVersion", byref(found := c_int()))
     return found.value
 
 
@@ -44,7 +50,7 @@ def return_graph_memory(device: torch.device) -> None:
 
 
 def _handle_of(device: torch.device) -> int:
-    _driver().call("cuDeviceGet", ctypes.byref(handle := ctypes.c_int()), device.index)
+    _driver().call("cuDeviceGet", byref(handle := c_int()), device.index)
     return handle.value
 
 
@@ -54,18 +60,34 @@ class Module:
     def __init__(self, image: bytes, device: torch.device) -> None:
         self._device = device
         self._context = _driver().create("cuDevicePrimaryCtxRetain", _handle_of(device))  # torch's own
-        self._functions: dict[str, ctypes.c_void_p] = {}
+        self._functions: dict[str, c_void_p] = {}
         with self._in_context():
             self._module = _driver().create("cuModuleLoadData", image)
 
     def launch(self, name: str, grid: Sides, block: Sides, fields: Sequence[Field]) -> None:
         """`fields` are those of the struct that is the kernel's one parameter."""
-        parameters = (ctypes.c_char_p * 1)(packed(*fields))
-        stream = torch.cuda.current_stream(self._device).cuda_stream
-        with self._in_context():
-            if name not in self._functions:
+        self.bind(name, grid, block)(packed(*fields))
+
+    def bind(self, name: str, grid: Sides, block: Sides) -> Launch:
+        """All of a launch but the struct's bytes and the stream."""
+        if name not in self._functions:
+            with self._in_context():
                 self._functions[name] = _driver().create("cuModuleGetFunction", self._module, name.encode())
-            _driver().call("cuLaunchKernel", self._functions[name], *grid, 1, *block, 1, 0, stream, parameters, None)
+        function, context, index = self._functions[name], self._context.value, self._device.index
+        (grid_x, grid_y), (block_x, block_y) = grid, block
+        get_context, launch_kernel = _driver().untyped("cuCtxGetCurrent"), _driver().untyped("cuLaunchKernel")
+
+        def launch(job: bytes) -> None:
+            stream, parameters = c_void_p(stream_of(index)), byref(c_char_p(job))
+            if not get_context(byref(current := c_void_p())) and current.value == context:
+                status = launch_kernel(function, grid_x, grid_y, 1, block_x, block_y, 1, 0, stream, parameters, None)
+            else:
+                with self._in_context():
+                    status = launch_kernel(function, *grid, 1, *block, 1, 0, stream, parameters, None)
+            if status:
+                raise NvidiaError(f"cuLaunchKernel failed with status {status}")
+
+        return launch
 
     @contextlib.contextmanager
     def _in_context(self) -> Iterator[None]:

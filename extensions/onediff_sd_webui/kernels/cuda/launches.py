@@ -10,6 +10,8 @@ from torch import Tensor
 from ...capture.canonical import tensors_in
 from ...graph.ops import Kind, Op, define
 from ..fields import Field
+from ..plans import planned
+from ..tracing import Launch, current_trace
 from .driver import Sides
 
 ALIGNMENT = 16  # bytes
@@ -18,6 +20,8 @@ _LARGEST_GRID = (2**31 - 1, 65535)
 
 class Launcher(Protocol):
     def launch(self, name: str, grid: Sides, block: Sides, fields: Sequence[Field]) -> None: ...
+
+    def bind(self, name: str, grid: Sides, block: Sides) -> Launch: ...
 
 
 class Loaded(NamedTuple):
@@ -49,7 +53,10 @@ class Launches:
     """Those of one call of an op. All its values have the dtype and the device of `first`."""
 
     def __init__(self, op: str, first: Tensor) -> None:
-        loaded = LOADED.get((first.device, first.dtype))
+        loaded = LOADED.get(key := (first.device, first.dtype))
+        if trace := current_trace():
+            trace.depends_on(functools.partial(LOADED.get, key), loaded)
+            trace.alignment = ALIGNMENT
         if loaded is None or op in loaded.left_out:
             raise Unsuited
         self._module, self._first = loaded.module, first
@@ -66,6 +73,8 @@ class Launches:
         require(all(0 < side <= most for side, most in zip(grid, _LARGEST_GRID, strict=True)))
         require(all(each.data_ptr() % ALIGNMENT == 0 for each in fields if isinstance(each, Tensor)))
         self._module.launch(kernel, grid, block, fields)
+        if trace := current_trace():
+            trace.note_launch(self._module.bind(kernel, grid, block), fields)
 
 
 ON_TORCH: dict[str, Callable[..., Any]] = {}  # what each op falls back on
@@ -83,6 +92,6 @@ def cuda_op(on_torch: Callable[..., Any]) -> Callable[[Callable[..., Any]], Op]:
                 return on_torch(*arguments)
 
         ON_TORCH[op.__name__] = on_torch
-        return define(Kind.COMPUTE, allocates=getattr(on_torch, "allocates", False))(op)
+        return planned(define(Kind.COMPUTE, allocates=getattr(on_torch, "allocates", False))(op))
 
     return add

@@ -20,10 +20,14 @@ class NvidiaError(RuntimeError):
 
 class Library:
     def __init__(self, file: Path | str, prototypes: Mapping[str, str]) -> None:
-        loaded = ctypes.CDLL(str(file))
-        self._functions = {name: getattr(loaded, name) for name in prototypes}
+        self._loaded = ctypes.CDLL(str(file))
+        self._functions = {name: self.untyped(name) for name in prototypes}
         for name, function in self._functions.items():
             function.argtypes = [_TYPES[letter] for letter in prototypes[name]]
+
+    def untyped(self, name: str) -> Any:
+        """It converts no argument, which takes half the time. So each pointer must be given as a ctypes object."""
+        return self._loaded[name]
 
     def call(self, name: str, *arguments: Any) -> None:
         if status := self._functions[name](*arguments):

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from ...graph.nodes import LATENTS, add_call, calls, input_for, is_call, is_weight, replace, spec
+from ...passes.host_calls import can_read_at
 from ...passes.patterns import computed_from, geglu_input, shared_by_halves
 from .kernels import int8_linear, int8_rows, int8_weight
 
@@ -25,8 +26,8 @@ def use_int8(graph: fx.Graph) -> None:
         with graph.inserting_before(layer):
             rows[x] = rows.get(x) or add_call(graph, int8_rows, None, x)
             quantised = add_call(graph, int8_weight, spec(weight)._replace(dtype=torch.int8), _stored(weight))
-        last = gates.get(layer, layer)
-        replace(last, int8_linear, rows[x], quantised, bias, layer in gates, spec(last).shape, spec(last).dtype)
+        last = gates[layer] if layer in gates and can_read_at(gates[layer], bias) else layer
+        replace(last, int8_linear, rows[x], quantised, bias, last is not layer, spec(last).shape, spec(last).dtype)
 
 
 def layers_for_int8(graph: fx.Graph) -> list[Any]:

@@ -1,0 +1,91 @@
+"""Keeps a fusion from reading a fetched weight after the host has released it.
+
+A fused call usually stands where the last of its parts stood, which may be behind the release of an earlier part's
+weight. Any call of the host's may be such a release, and any of their results may be such a weight.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import fx
+
+from ..graph.nodes import Ineligible, add_call, bypass, is_call, op_of, spec
+from ..graph.ops import Kind, Op
+
+_PURE_KINDS = frozenset(
+    {Kind.POINTWISE, Kind.PRODUCT, Kind.COMPUTE, Kind.UNARY, Kind.LAYOUT, Kind.INDEX, Kind.FACTORY, Kind.DERIVED}
+)
+
+
+def calls_the_host(op: Op | None) -> bool:
+    """Any kind of op that is not known to be pure does."""
+    return op is not None and op.kind not in _PURE_KINDS
+
+
+def fuse(last: fx.Node, op: Op, /, *args: Any) -> fx.Node | None:
+    """Put a call that yields the value of `last` in its place, or before a release. None if neither is possible."""
+    place = place_for(last, *args)
+    if place is None:
+        return None
+    with last.graph.inserting_before(place):
+        fused = add_call(last.graph, op, last.meta["spec"], *args)
+    bypass(last, fused)
+    return fused
+
+
+def can_read_at(node: fx.Node, *values: Any) -> bool:
+    """Whether these values, which the graph reads at this node or earlier, are still there for it."""
+    return place_for(node, *values) is node
+
+
+def place_for(last: fx.Node, *values: Any) -> fx.Node | None:
+    """The latest node up to `last` before which all these values exist and none may have been released."""
+    given: list[fx.Node] = []
+    fx.node.map_arg(values, given.append)
+    unread = {fetch for fetch in map(_fetch_behind, given) if fetch}.difference(_fetches_read_by(last))
+    node = place = last
+    has_passed_a_value = False
+    while unread:
+        node = node.prev
+        unread.difference_update((node, *_fetches_read_by(node)))
+        has_passed_a_value |= node in given
+        if unread and calls_the_host(op_of(node)):
+            if has_passed_a_value:
+                return None
+            place = node
+    return place
+
+
+def last_reads(graph: fx.Graph) -> dict[fx.Node, int]:
+    """For each result of the host's, how many of the host's calls come before the last call that reads it."""
+    found: dict[fx.Node, int] = {}
+    host_calls = 0
+    for node in graph.nodes:
+        host_calls += calls_the_host(op_of(node))
+        if host_calls:
+            found.update(dict.fromkeys(_fetches_read_by(node), host_calls))
+    return found
+
+
+def refuse_later_reads(graph: fx.Graph, before: dict[fx.Node, int]) -> None:
+    """`before` is from `last_reads`. Verification could miss this fault, since a released buffer is reused later."""
+    if any(position > before.get(fetch, position) for fetch, position in last_reads(graph).items()):
+        raise Ineligible("its rewritten graph would read a weight after the host has released it")
+
+
+def _fetches_read_by(node: fx.Node) -> Iterator[fx.Node]:
+    if not calls_the_host(op_of(node)) and not _may_be_a_view(node):
+        yield from filter(None, map(_fetch_behind, node.all_input_nodes))
+
+
+def _fetch_behind(node: fx.Node) -> fx.Node | None:
+    while _may_be_a_view(node):
+        node = node.all_input_nodes[0]
+    return node if calls_the_host(op_of(node)) else None
+
+
+def _may_be_a_view(node: fx.Node) -> bool:
+    op = op_of(node)
+    if op is None or not (op.kind is Kind.LAYOUT or op.__name__ == "getitem") or not node.all_input_nodes:
+        return False
+    return spec(node) == spec(node.args[0]) if is_call(node, "cast") else not is_call(node, "result")
