@@ -75,6 +75,7 @@ class Program:
         weights = stages.weights if stages.prologue else []
         read_by_prologue = [*stages.inputs, *weights, *stages.kept, *stages.of_the_prompt]
         self._prologue = Routine(read_by_prologue, stages.prologue, stages.fresh)
+        self._inputs_are_the_fresh_values = stages.fresh == stages.inputs
         self.body = Routine(stages.body_parameters, stages.body, stages.results)
 
         # Where cond and uncond may share work, the body computes both ways. Later calls take only one.
@@ -98,6 +99,8 @@ class Program:
 
     def fresh_values(self, inputs: Sequence[Tensor], weights: Sequence[Tensor], kept: Any = None) -> list[Tensor]:
         """The body's first arguments: those that change from call to call. `kept` is what `of_the_prompt` gave."""
+        if self._inputs_are_the_fresh_values:
+            return [*inputs]
         if kept is None:
             kept = self.of_the_prompt(*self.per_prompt.sources(inputs, weights)) if self.per_prompt else []
         return self._prologue([*inputs, *(weights if self._prologue_reads_weights else []), *self.constants(), *kept])

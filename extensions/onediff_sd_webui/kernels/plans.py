@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from ..graph.ambient import another_tracer_is_active
-from ..graph.ops import Op
+from ..graph.ops import Op, own_result
 from .fields import packed
 from .source import Source
 from .tracing import Condition, Launched, NewBuffer, Trace, View
 
-PLANNED_OPS: set[Op] = set()
+PLANNED_OPS: set[Op] = {own_result}
 _MOST_PLANS = 8  # for one call; further layouts take the wrapper
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..graph.ops import Kind, define
+from .plans import planned
 
 
 @define(Kind.DERIVED)
@@ -27,7 +28,7 @@ def merged_linear(
     if stacked is None:
         return [linear(x, weight, biases[i] if biases else None) for i, weight in enumerate(weights)]
     merged = linear(x, stacked, torch.cat(list(biases)) if biases else None)
-    parts: Sequence[Tensor] = merged.split([len(weight) for weight in weights], -1)
+    parts: Sequence[Tensor] = merged.split_with_sizes([weight.shape[0] for weight in weights], -1)
     return parts
 
 
@@ -36,6 +37,7 @@ def text_projections(text: Tensor, *weights: Tensor) -> Tensor:
     return torch.cat([text_projection(None, 0, text, weight).flatten() for weight in weights])
 
 
+@planned
 @define(Kind.PRODUCT)
 def text_projection(kept: Tensor | None, start: int, text: Tensor, weight: Tensor) -> Tensor:
     if kept is None:

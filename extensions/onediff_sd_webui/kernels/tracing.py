@@ -17,7 +17,7 @@ _QUESTIONS = {"__get__", "__len__", "size", "dim", "numel", "stride", "storage_o
 VIEWS = {"__getitem__", "chunk", "expand", "narrow", "permute", "select", "slice", "split", "split_with_sizes"}
 VIEWS |= {"transpose", "unbind"}
 _ALLOCATIONS = {"empty", "empty_like", "new_empty"}
-_REPEATABLE = {"reshape", "contiguous", "clone", "add"}  # the first two often give a view
+_REPEATABLE = {"as_strided", "view", "reshape", "contiguous", "clone", "add"}  # called again, unless they gave a view
 
 
 class View(NamedTuple):
@@ -134,7 +134,8 @@ class Trace(TorchFunctionMode):
 
 def _is_view_of(source: Tensor, result: Tensor) -> bool:
     """An empty tensor has no address to tell by."""
-    return bool(result.numel()) and result.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
+    shares_memory = result.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
+    return shares_memory and bool(result.numel()) and result.dtype == source.dtype
 
 
 _current: contextvars.ContextVar[Trace | None] = contextvars.ContextVar("onediff_trace", default=None)

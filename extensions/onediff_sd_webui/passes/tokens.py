@@ -16,8 +16,6 @@ from .patterns import ending_as, sole_user, two_operands, uncast
 from .repeats import merge_repeats
 from .rotations import recognise_rotations
 
-_FEWEST_ROWS = 8  # with fewer, it is the timestep's, and torch is as fast
-
 
 def use_token_kernels(graph: fx.Graph, suits: Callable[[Any], bool], norms: Op, terms: Op) -> None:
     """`suits` is asked about each new node. The others stay on torch."""
@@ -133,7 +131,7 @@ def _join(graph: fx.Graph) -> None:
     for node in filter(_has_rows, calls(graph, "cat", "concat")):
         given = _named(node, "tensors", "dim")
         members, axis = given["tensors"], given.get("dim", 0)
-        if "axis" in given or any(spec(each)[1:] != spec(node)[1:] or not _has_rows(each, 1) for each in members):
+        if "axis" in given or any(spec(each)[1:] != spec(node)[1:] or not _has_rows(each) for each in members):
             continue
         for op in (joined_norms, joined_terms):
             ours = [each for each in members if each.target is op and len(each.users) == 1 and len(each.args[0]) == 1]
@@ -166,9 +164,9 @@ def _rotate_in_the_norm(graph: fx.Graph) -> None:
         fuse(node, joined_norms, tuple(parts), axis)
 
 
-def _has_rows(node: Any, fewest: int = _FEWEST_ROWS) -> bool:
+def _has_rows(node: Any) -> bool:
     shape, dtype, _ = spec(node)
-    return 2 <= len(shape) <= 4 and dtype.is_floating_point and math.prod(shape[:-1]) >= fewest and shape[-1] > 1
+    return 2 <= len(shape) <= 4 and dtype.is_floating_point and math.prod(shape[:-1]) > 0 and shape[-1] > 1
 
 
 def _may_be_an_operand(other: Any, node: Any) -> bool:
