@@ -123,6 +123,10 @@ def _bench(arguments: argparse.Namespace) -> int:
 
     if arguments.gpu_plan is not None:
         return gpu_plan.run(arguments)
+    if arguments.overhead is not None:
+        from .benchmark import overhead
+
+        return overhead.run(arguments)
     device = torch.device("cuda:0" if arguments.device == "cuda" else arguments.device)
     if device.type == "cuda" and device.index >= torch.cuda.device_count():
         raise argparse.ArgumentTypeError(f"torch {torch.__version__} finds no such GPU")

@@ -130,7 +130,6 @@ int cuDriverGetVersion(int* version) { return *version = 12010, FINE; }
 int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, FINE; }
 int cuDevicePrimaryCtxRetain(void** context, int) { return *context = &contexts, FINE; }
 int cuDeviceGraphMemTrim(int) { return FINE; }
-int cuCtxGetCurrent(void** context) { return *context = contexts ? &contexts : nullptr, FINE; }
 int cuCtxPushCurrent_v2(void* context) { return context == &contexts && !contexts++ ? FINE : INVALID_CONTEXT; }
 int cuCtxPopCurrent_v2(void** context) { return *context = &contexts, contexts-- ? FINE : INVALID_CONTEXT; }
 

@@ -40,6 +40,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--no-swap", dest="swaps", action="store_false", help="do not time a LoRA swap")
     add("--no-restart", dest="restarts", action="store_false", help="do not time a warm start")
     add("--gpu-plan", type=chip, metavar="CHIP", help="count a step's work on a chip such as sm_86, with no GPU")
+    add(
+        "--overhead",
+        nargs="?",
+        const="cpu",
+        choices=("cpu", "stub"),
+        help="time only the Python of a step: on the C++ kernels, or as on a GPU with a stub driver",
+    )
     add("--narrow", action="store_true", help="tiny models, to try the command itself")
     add("--chart", type=Path, metavar="FILE", help="write the chart as SVG too")
 

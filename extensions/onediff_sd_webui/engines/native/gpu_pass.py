@@ -10,6 +10,7 @@ from ...graph.nodes import add_call, add_permute, bypass, calls, drop_unused, is
 from ...kernels.channels_last import to_channels_last
 from ...kernels.cuda import ops as cuda_ops
 from ...kernels.cuda.token_ops import cuda_joined_norms, cuda_joined_terms
+from ...kernels.tokens import TANH_GELU, Term
 from ...kernels.upsampling import channels_last_folded_filters
 from ...passes.host_calls import can_read_at, fuse
 from ...passes.patterns import geglu_input, sole_user
@@ -22,6 +23,7 @@ def use_cuda_kernels(graph: fx.Graph) -> None:
     use_token_kernels(graph, _suits, cuda_joined_norms, cuda_joined_terms)
     drop_unused(graph)
     for names, rewrite in (
+        (("cuda_joined_terms",), _lone_gelu),
         (("add_biased",), _sum),
         (("conv2d",), _convolution),
         (("upsampled_conv",), _upsampled_convolution),
@@ -37,6 +39,13 @@ def use_cuda_kernels(graph: fx.Graph) -> None:
 def _suits(node: Any) -> bool:
     shape, dtype, device = spec(node)
     return device.type == "cuda" and dtype in (torch.float16, torch.bfloat16, torch.float32) and math.prod(shape) > 0
+
+
+def _lone_gelu(_graph: fx.Graph, node: Any) -> None:
+    """With nothing to fuse, torch's own launch costs less Python."""
+    first, *others = (Term(*part) for part in node.args[0])
+    if not others and first == Term(first.x, TANH_GELU):
+        replace(node, "gelu", first.x, "tanh")
 
 
 def _sum(_graph: fx.Graph, node: Any) -> None:
