@@ -15,7 +15,7 @@ from .channels_last import use_channels_last
 from .geglu import fuse_geglu
 from .half_norms import narrow_norms
 from .halves import share_halves
-from .host_calls import last_reads, refuse_later_reads
+from .host_calls import host_calls_in, last_reads, refuse_later_reads
 from .no_ops import drop_no_ops
 from .onednn import use_onednn
 from .own_results import skip_copies_of_results
@@ -61,7 +61,8 @@ def rewrite(
         _apply(graph, narrow_norms)
     if not input_for(graph, PROMPT):  # which has a stage of its own
         _apply(graph, hoist_text)
-    if not is_block or input_for(graph, TIMESTEP):
+    has_latents = not is_block or input_for(graph, TIMESTEP)
+    if has_latents and not host_calls_in(graph):  # its second way would read weights after their release
         _apply(graph, share_halves)
     _apply(graph, *(each for each in of_modes if not isinstance(each, Late)))
     _apply(graph, functools.partial(use_attention_ways, ways=attention or {}))

@@ -22,6 +22,10 @@ def calls_the_host(op: Op | None) -> bool:
     return op is not None and op.kind not in _PURE_KINDS
 
 
+def host_calls_in(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graph.nodes if calls_the_host(op_of(node))]
+
+
 def fuse(last: fx.Node, op: Op, /, *args: Any) -> fx.Node | None:
     """Put a call that yields the value of `last` in its place, or before a release. None if neither is possible."""
     place = place_for(last, *args)
@@ -42,7 +46,7 @@ def place_for(last: fx.Node, *values: Any) -> fx.Node | None:
     """The latest node up to `last` before which all these values exist and none may have been released."""
     given: list[fx.Node] = []
     fx.node.map_arg(values, given.append)
-    unread = {fetch for fetch in map(_fetch_behind, given) if fetch}.difference(_fetches_read_by(last))
+    unread = {fetch for fetch in map(fetch_behind, given) if fetch}.difference(_fetches_read_by(last))
     node = place = last
     has_passed_a_value = False
     while unread:
@@ -75,10 +79,11 @@ def refuse_later_reads(graph: fx.Graph, before: dict[fx.Node, int]) -> None:
 
 def _fetches_read_by(node: fx.Node) -> Iterator[fx.Node]:
     if not calls_the_host(op_of(node)) and not _may_be_a_view(node):
-        yield from filter(None, map(_fetch_behind, node.all_input_nodes))
+        yield from filter(None, map(fetch_behind, node.all_input_nodes))
 
 
-def _fetch_behind(node: fx.Node) -> fx.Node | None:
+def fetch_behind(node: fx.Node) -> fx.Node | None:
+    """The call of the host's whose result this is, or may be a view of."""
     while _may_be_a_view(node):
         node = node.all_input_nodes[0]
     return node if calls_the_host(op_of(node)) else None

@@ -5,7 +5,7 @@ from typing import Any
 from torch import fx
 
 from ..graph.nodes import bypass, calls, is_call, spec
-from .host_calls import can_read_at
+from .host_calls import fetch_behind
 from .patterns import widens
 
 
@@ -23,13 +23,13 @@ def drop_no_ops(graph: fx.Graph) -> None:
 
 def _can_skip(node: Any, source: Any) -> bool:
     if is_call(node, "cast"):
-        return widens(source) and can_read_at(node, source.args[0])
+        return widens(source) and not fetch_behind(source.args[0])
     return is_call(node, "reshape") and is_call(source, "reshape")
 
 
 def _keeps_values(node: Any) -> bool:
     if is_call(node, "permute"):
         return list(node.args[1]) == sorted(node.args[1])
-    if is_call(node, "mul", "div"):
-        return node.args[1:] == (1,) and not node.kwargs
+    if is_call(node, "mul", "div"):  # a copy of a fetched weight may outlive its release
+        return node.args[1:] == (1,) and not node.kwargs and not fetch_behind(node.args[0])
     return True

@@ -17,7 +17,7 @@ from ...passes.patterns import computed_from
 from ..base import Outgrown, Plan
 from . import trial
 from .kernels import CONVOLUTIONS, PRODUCTS, largest_sum
-from .rewrite import use_fast_math, weight_behind
+from .rewrite import sources_of, use_fast_math, weight_behind
 
 TOLERANCE = 0.05
 NARROWEST, FEWEST_ROWS = 64, 32
@@ -44,7 +44,7 @@ def _fitted(kinds: Collection[str], dtype: torch.dtype, graph: fx.Graph, values:
     if not layers:
         return Plan()
     weights = {weight_behind(each.args[1]) for each in layers}
-    positions = [position for position, node in enumerate(placeholders(graph)) if node in weights]
+    positions = [position for position, node in enumerate(sources_of(graph)) if node in weights]
     rewrite = Late(functools.partial(use_fast_math, weights=positions, kinds=kinds))
     return Plan(rewrite, TOLERANCE, identity=f"{kinds} {positions}", check=_refuse_overflow if can_overflow else None)
 

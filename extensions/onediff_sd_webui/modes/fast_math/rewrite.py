@@ -6,6 +6,7 @@ from typing import Any
 from torch import fx
 
 from ...graph.nodes import calls, is_call, is_weight, placeholders, replace, spec
+from ...passes.host_calls import fetch_behind, host_calls_in
 from ...passes.patterns import shared_by_halves
 from . import kernels
 
@@ -19,8 +20,8 @@ _REPLACEMENTS = {
 
 
 def use_fast_math(graph: fx.Graph, weights: Collection[int], kinds: Collection[str]) -> None:
-    """`weights` are positions among the placeholders."""
-    chosen = {node for position, node in enumerate(placeholders(graph)) if position in weights}
+    """`weights` are positions among the graph's sources."""
+    chosen = {node for position, node in enumerate(sources_of(graph)) if position in weights}
     # On a CPU the two ways of cond and uncond must agree more closely than bf16 allows.
     exact = {node for node in shared_by_halves(graph) if node.meta["spec"] and spec(node).device.type == "cpu"}
     for node in calls(graph, *_REPLACEMENTS):
@@ -31,7 +32,13 @@ def use_fast_math(graph: fx.Graph, weights: Collection[int], kinds: Collection[s
             replace(node, _REPLACEMENTS[node.target.name], *node.args)
 
 
+def sources_of(graph: fx.Graph) -> list[fx.Node]:
+    """The nodes that a weight can come from. No pass changes their order."""
+    return [*placeholders(graph), *host_calls_in(graph)]
+
+
 def weight_behind(node: Any) -> Any:
+    """Its placeholder, or the call that fetched it."""
     while is_call(node, "cast", "reshape", "to_channels_last"):
         node = node.args[0]
-    return node if is_weight(node) else None
+    return node if is_weight(node) else fetch_behind(node)
