@@ -15,6 +15,7 @@ from onediff_sd_webui.engines.native.gpu_pass import use_cuda_kernels
 from onediff_sd_webui.kernels.cuda import launches, nvrtc, on_torch, ops, token_ops
 from onediff_sd_webui.kernels.cuda.launches import LOADED, ON_TORCH, Loaded
 from onediff_sd_webui.kernels.cuda.libraries import NvidiaError
+from onediff_sd_webui.kernels.plans import PlannedCall
 from onediff_sd_webui.weights import digests
 from planned_calls import by_plan, checked_against_its_plan
 from token_samples import in_double, random_parts
@@ -197,6 +198,22 @@ def test_what_a_kernel_cannot_take_goes_to_torch(card, monkeypatch):
     assert card[torch.float32].launched == []
     ops.cuda_add_biased(x, vector, None)
     assert card[torch.float32].launched == ["add_biased"]
+
+
+def test_a_plan_launches_only_on_aligned_addresses_and_on_the_kernels_that_are_loaded(card, monkeypatch):
+    call, values, launched = PlannedCall(ops.cuda_geglu), torch.randn(100), card[torch.float32].launched
+
+    def launches_for(start):
+        launched.clear()
+        x = values[start : start + 64].view(2, 32)
+        assert error(call.run(x), on_torch.geglu(x)) < 1e-6
+        return len(launched)
+
+    assert [launches_for(start) for start in (0, 4, 5, 9, 8)] == [1, 1, 0, 0, 1]
+    with monkeypatch.context() as patch:
+        patch.setitem(LOADED, (CPU, torch.float32), Loaded(card[torch.float32], left_out={"cuda_geglu"}))
+        assert launches_for(0) == 0
+    assert launches_for(0) == 1
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from helpers import (
     run_graph,
 )
 from onediff_sd_webui import passes
+from onediff_sd_webui.engines.native.gpu_pass import use_cuda_kernels
 from onediff_sd_webui.engines.program import Program
 from onediff_sd_webui.graph import serialise
 from onediff_sd_webui.graph.nodes import Spec, placeholders, spec
@@ -187,3 +188,12 @@ def test_on_a_gpu_derived_values_stay_under_a_tenth_of_the_model():
     values, _ = kept.fetch(wanted, 0, [])
     assert values[0] is not None and values[-1] is not None
     assert 0.09 < kept.bytes_held / kept.model_bytes < 0.1
+
+
+def test_a_gelu_with_nothing_to_fuse_stays_on_torch():
+    def ops_for(function):
+        graph, *_ = record(lambda x: function(functional.gelu(x, approximate="tanh"), x), [torch.randn(2, 9, 16)])
+        return op_names(as_on_a_gpu(graph, of_engine=[use_cuda_kernels]))[:-1]
+
+    assert ops_for(lambda y, _: y) == ["gelu"]
+    assert ops_for(lambda y, x: torch.cat([x, y], -1)) == ["cuda_joined_terms"]

@@ -110,6 +110,8 @@ class CapturedRoutine:
 
     def __call__(self, fresh: Sequence[Tensor], resident: Sequence[Tensor | None], lasts: float) -> list[Tensor]:
         """`lasts`: the calls after which the host will move the weights or need the memory."""
+        if self.capture is None and self._worth and not self._repays(math.inf):  # so no address is worth reading
+            return self._routine([*fresh, *resident])
         places: list[Any] = [None if tensor is None else (tensor.data_ptr(), tensor.stride()) for tensor in resident]
         places += [each for each in fresh if not isinstance(each, Tensor)]  # a capture holds a number's value
         with self._pool.lock:
