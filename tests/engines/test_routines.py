@@ -4,6 +4,7 @@ import gc
 import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -129,6 +130,14 @@ def test_a_chain_of_views_is_one_call():
     with Calls() as calls:
         (result,) = routine([x])
     assert calls.names == ["as_strided", "neg", "empty_strided", "copy_"] and torch.equal(result, eager)
+
+
+def test_a_plan_gives_an_alias_where_the_function_does():
+    wrapper = mock.Mock(side_effect=lambda x: x[1:].data)
+    call, x = plans.PlannedCall(wrapper), torch.randn(4)
+    call.run(torch.randn(4))
+    result = call.run(x)
+    assert wrapper.call_count == 1 and result.data_ptr() == x[1:].data_ptr() and result._base is None
 
 
 def on_cpp_kernels(function, x, weights):

@@ -98,7 +98,8 @@ class Trace(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "").partition(".")[0]
-        if self._is_paused or not self.is_complete or name in _QUESTIONS:
+        is_an_alias = name == "__get__" and isinstance(result, Tensor)  # `x.data`, for which no view may stand
+        if self._is_paused or not self.is_complete or (name in _QUESTIONS and not is_an_alias):
             return result
         results = result if isinstance(result, (tuple, list)) else [result]
         if name in _ALLOCATIONS:
@@ -107,7 +108,9 @@ class Trace(TorchFunctionMode):
             self._give_up()
         elif (name in VIEWS or name in _REPEATABLE) and all(_is_view_of(args[0], each) for each in results):
             self._known.update({id(each): (each, self._known[id(args[0])][1]) for each in results})
-        elif name in _REPEATABLE and not any(isinstance(each, Tensor) for each in (kwargs or {}).values()):
+        elif (is_an_alias or name in _REPEATABLE) and not any(
+            isinstance(each, Tensor) for each in (kwargs or {}).values()
+        ):
             self._add_buffer(result, func, [self._described(each) for each in args], kwargs or {})
         else:
             self._give_up()
