@@ -1,4 +1,4 @@
-"""Random arguments for the kernels between a transformer's products."""
+"""Random arguments for the kernels between a transformer's matmuls."""
 
 import torch
 

@@ -195,7 +195,7 @@ def test_a_kernel_is_never_given_memory_of_another_size(kernels, weight):
         ops.native_linear(torch.ones(2, 8), weight, None, False, None)
 
 
-def test_a_resblock_becomes_two_tables_and_three_products(kernels):
+def test_a_resblock_becomes_two_tables_and_three_matmuls(kernels):
     first, second, skip = torch.randn(32, 16, 3, 3), torch.randn(32, 32, 3, 3), torch.randn(32, 16, 1, 1)
 
     def resblock(x, timestep):

@@ -130,12 +130,12 @@ def test_the_real_cublas_accepts_the_descriptors():
     if not torch.version.cuda:
         pytest.skip("only a CUDA build of torch brings it along")
     lt = cublas.library()
-    product = lt.create("cublasLtMatmulDescCreate", cublas.CUBLAS_COMPUTE_16F, cublas.CUDA_R_16F)
+    matmul = lt.create("cublasLtMatmulDescCreate", cublas.CUBLAS_COMPUTE_16F, cublas.CUDA_R_16F)
     for attribute, form in ((cublas.CUBLASLT_MATMUL_DESC_TRANSA, "i"), (cublas.CUBLASLT_MATMUL_DESC_BIAS_POINTER, "P")):
-        lt.call("cublasLtMatmulDescSetAttribute", product, attribute, struct.pack(form, 1), struct.calcsize(form))
+        lt.call("cublasLtMatmulDescSetAttribute", matmul, attribute, struct.pack(form, 1), struct.calcsize(form))
     with pytest.raises(libraries.NvidiaError):
         lt.call(
-            "cublasLtMatmulDescSetAttribute", product, cublas.CUBLASLT_MATMUL_DESC_EPILOGUE, b"\4", ctypes.c_int64(1)
+            "cublasLtMatmulDescSetAttribute", matmul, cublas.CUBLASLT_MATMUL_DESC_EPILOGUE, b"\4", ctypes.c_int64(1)
         )
-    lt.call("cublasLtMatmulDescDestroy", product)
+    lt.call("cublasLtMatmulDescDestroy", matmul)
     assert cudnn.library()

@@ -34,7 +34,7 @@ from onediff_sd_webui.kernels.cuda.libraries import NvidiaError
 from onediff_sd_webui.modes.fast_math import kernels, layers, trial
 
 FAST = {"fast_math": True}
-BOTH = (kernels.PRODUCTS, kernels.CONVOLUTIONS)
+BOTH = (kernels.MATMULS, kernels.CONVOLUTIONS)
 
 
 @pytest.mark.parametrize("backend", ["replay", pytest.param("native", marks=pytest.mark.native)])
@@ -87,20 +87,20 @@ class Libraries:
             self.sums.append(name)
             getattr(self, name)(*(self.live.get(each, each) for each in arguments[1:]))
 
-    def cublasLtMatmul(self, product, alpha, a, of_a, b, of_b, beta, c, of_c, d, of_d, *_):
+    def cublasLtMatmul(self, matmul, alpha, a, of_a, b, of_b, beta, c, of_c, d, of_d, *_):
         def matrix(address, layout):
             kind, rows, columns, leading = layout
             assert kind == cublas.CUDA_R_16F
             return at(address, columns, leading).T[:rows]
 
-        assert product["made"] == (cublas.CUBLAS_COMPUTE_16F, cublas.CUDA_R_16F) and (c, of_c) == (d, of_d)
+        assert matmul["made"] == (cublas.CUBLAS_COMPUTE_16F, cublas.CUDA_R_16F) and (c, of_c) == (d, of_d)
         assert struct.unpack("ee", alpha + beta) == (1, 0)
         left, right, out = matrix(a, of_a), matrix(b, of_b), matrix(d, of_d).zero_()
-        left = left.T if product.get(cublas.CUBLASLT_MATMUL_DESC_TRANSA) == struct.pack("i", 1) else left
+        left = left.T if matmul.get(cublas.CUBLASLT_MATMUL_DESC_TRANSA) == struct.pack("i", 1) else left
         for part, other in zip(left.split(16, 1), right.split(16), strict=True):
             out.copy_(out.float() + part.float() @ other.float())
-        if cublas.CUBLASLT_MATMUL_DESC_EPILOGUE in product:
-            out += at(*struct.unpack("P", product[cublas.CUBLASLT_MATMUL_DESC_BIAS_POINTER]), len(out), 1)
+        if cublas.CUBLASLT_MATMUL_DESC_EPILOGUE in matmul:
+            out += at(*struct.unpack("P", matmul[cublas.CUBLASLT_MATMUL_DESC_BIAS_POINTER]), len(out), 1)
 
     def cudnnConvolutionForward(self, alpha, of_x, x, of_w, w, conv, _algorithm, _workspace, _size, beta, of_y, y):
         def image(address, layout, kind, n, c, h, w):

@@ -45,7 +45,7 @@ def test_upsampling_is_folded(shape, has_bias, layout):
 
 
 @pytest.mark.parametrize("fits", [True, False])
-def test_layers_with_one_input_become_one_product(fits, monkeypatch):
+def test_layers_with_one_input_become_one_matmul(fits, monkeypatch):
     weights, biases = [torch.randn(rows, 8) for rows in (8, 8, 8, 3, 5, 8, 8)], [torch.randn(3), torch.randn(5)]
     if not fits:
         monkeypatch.setattr(projections.stacked_weights, "function", lambda *_: None)

@@ -157,7 +157,7 @@ def test_a_program_that_calls_the_host_is_not_captured():
 
 
 def test_fast_math_reaches_a_fetched_weight(monkeypatch):
-    monkeypatch.setattr(fast_layers.trial, "kinds_that_gain", lambda *_: [fast_layers.PRODUCTS])
+    monkeypatch.setattr(fast_layers.trial, "kinds_that_gain", lambda *_: [fast_layers.MATMULS])
     graph, inputs, weights, eager = fetched_layer(functional.linear)
     placeholders(graph)[0].meta["role"] = LATENTS
     plan = fast_layers.plan(graph, False, None).fit(graph, [*inputs, *weights])

@@ -63,7 +63,7 @@ def test_a_large_weight_with_few_tiles_is_transformed_on_each_call():
 
 
 def test_winograd_without_kept_filters_gives_the_same(monkeypatch):
-    monkeypatch.setattr(winograd, "FILTER_BLOCK", 64 * 32)
+    monkeypatch.setattr(winograd, "WEIGHT_BLOCK", 64 * 32)
     x, weight = torch.randn(2, 64, 32, 32), torch.randn(80, 64, 3, 3)
     kept = winograd.winograd_conv(x, weight, winograd.winograd_filters(weight), None, 1)
     assert error(kept, functional.conv2d(x, weight, padding=1)) < 1e-5

@@ -1,4 +1,4 @@
-"""The passes and kernels for the work between a transformer's products."""
+"""The passes and kernels for the work between a transformer's matmuls."""
 
 import functools
 import random

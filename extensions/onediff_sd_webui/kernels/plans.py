@@ -89,8 +89,8 @@ class _Writer:
                 continue
             checks.append(f"b{at}.stride() == {constant(each.stride())} and b{at}.shape == {constant(each.shape)}")
             if self._trace.steps or not self._trace.is_complete:  # views alone suit any dtype and device
-                place = "is_cpu" if each.is_cpu else f"device == {constant(each.device)}"
-                checks.append(f"b{at}.dtype is {constant(each.dtype)} and b{at}.{place}")
+                on_device = "is_cpu" if each.is_cpu else f"device == {constant(each.device)}"
+                checks.append(f"b{at}.dtype is {constant(each.dtype)} and b{at}.{on_device}")
             if alignment > 1:
                 checks.append(f"(p{at} := b{at}.data_ptr()) % {alignment} == {each.data_ptr() % alignment}")
                 self._addressed.add(at)

@@ -1,4 +1,4 @@
-"""fp32 matrix products on oneDNN, which unlike MKL uses the widest vector instructions on every maker's CPU."""
+"""fp32 matmuls on oneDNN, which unlike MKL uses the widest vector instructions on every maker's CPU."""
 
 import functools
 
@@ -51,7 +51,7 @@ def onednn_feed_forward(
 
 @define(Kind.PRODUCT)
 def onednn_patch_conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding: int) -> Tensor:
-    """A convolution as one product over its patches. Unlike a direct one, it reads the weight as it lies."""
+    """A convolution as one matmul over its patches. Unlike a direct one, it reads the weight as it lies."""
     pixels = x.permute(0, 2, 3, 1)
     if padding:
         pixels = functional.pad(pixels, (0, 0, padding, padding, padding, padding))

@@ -1,4 +1,4 @@
-"""The work between a transformer's products, as two ops. Each joins its parts, so that no `cat` copies them again.
+"""The work between a transformer's matmuls, as two ops. Each joins its parts, so that no `cat` copies them again.
 
 These are the references on torch. An engine puts its own kernels in their place.
 """
@@ -58,7 +58,7 @@ def shape_of_join(parts: Sequence[Any], axis: int) -> list[int]:
     return shape
 
 
-def places_in(out: Tensor, parts: Sequence[Any], axis: int) -> Iterator[tuple[Tensor, Any]]:
+def slices_of(out: Tensor, parts: Sequence[Any], axis: int) -> Iterator[tuple[Tensor, Any]]:
     """Each part with its slice of the result."""
     return zip(out.split([part[0].shape[axis] for part in parts], axis), parts, strict=True)
 

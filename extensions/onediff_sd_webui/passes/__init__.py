@@ -32,7 +32,7 @@ Pass = Callable[[fx.Graph], None]
 
 @dataclasses.dataclass(frozen=True)
 class Late:
-    """A mode's pass that runs after the engine's, on the products as those leave them."""
+    """A mode's pass that runs after the engine's, on the matmuls as those leave them."""
 
     apply: Pass
 
@@ -67,7 +67,7 @@ def rewrite(
     _apply(graph, *(each for each in of_modes if not isinstance(each, Late)))
     _apply(graph, functools.partial(use_attention_ways, ways=attention or {}))
     if on_gpu:
-        _apply(graph, functools.partial(fold_upsampling, keeps_filters=not is_block))
+        _apply(graph, functools.partial(fold_upsampling, keeps_weights=not is_block))
         if not is_block:
             _apply(graph, functools.partial(merge_projections, budget=bytes_left_to_derive(graph)))
         elif is_a_transformers_block(graph):  # the first blocks use the model's budget up, and the others do without

@@ -28,10 +28,10 @@ def host_calls_in(graph: fx.Graph) -> list[fx.Node]:
 
 def fuse(last: fx.Node, op: Op, /, *args: Any) -> fx.Node | None:
     """Put a call that yields the value of `last` in its place, or before a release. None if neither is possible."""
-    place = place_for(last, *args)
-    if place is None:
+    point = insertion_point(last, *args)
+    if point is None:
         return None
-    with last.graph.inserting_before(place):
+    with last.graph.inserting_before(point):
         fused = add_call(last.graph, op, last.meta["spec"], *args)
     bypass(last, fused)
     return fused
@@ -39,15 +39,15 @@ def fuse(last: fx.Node, op: Op, /, *args: Any) -> fx.Node | None:
 
 def can_read_at(node: fx.Node, *values: Any) -> bool:
     """Whether these values, which the graph reads at this node or earlier, are still there for it."""
-    return place_for(node, *values) is node
+    return insertion_point(node, *values) is node
 
 
-def place_for(last: fx.Node, *values: Any) -> fx.Node | None:
+def insertion_point(last: fx.Node, *values: Any) -> fx.Node | None:
     """The latest node up to `last` before which all these values exist and none may have been released."""
     given: list[fx.Node] = []
     fx.node.map_arg(values, given.append)
     unread = {fetch for fetch in map(fetch_behind, given) if fetch}.difference(_fetches_read_by(last))
-    node = place = last
+    node = point = last
     has_passed_a_value = False
     while unread:
         node = node.prev
@@ -56,8 +56,8 @@ def place_for(last: fx.Node, *values: Any) -> fx.Node | None:
         if unread and calls_the_host(op_of(node)):
             if has_passed_a_value:
                 return None
-            place = node
-    return place
+            point = node
+    return point
 
 
 def last_reads(graph: fx.Graph) -> dict[fx.Node, int]:

@@ -1,4 +1,4 @@
-"""Sends fp32 linear layers on a CPU to oneDNN, along with the convolutions that are better as one product."""
+"""Sends fp32 linear layers on a CPU to oneDNN, along with the convolutions that are better as one matmul."""
 
 import math
 

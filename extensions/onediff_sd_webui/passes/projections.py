@@ -1,4 +1,4 @@
-"""Makes one product of the linear layers that read one value: Q, K and V, and every projection of the timestep."""
+"""Makes one matmul of the linear layers that read one value: Q, K and V, and every projection of the timestep."""
 
 import collections
 import math
@@ -13,7 +13,7 @@ SHARE_ON_A_GPU = 0.075  # of the model's size, for all that is derived from its 
 
 
 def bytes_left_to_derive(graph: fx.Graph) -> float:
-    """Folded filters come first, since without a kept copy they would be folded on each call."""
+    """Folded convolution weights come first, since without a kept copy they would be folded on each call."""
     weights = sum(spec(node).bytes for node in placeholders(graph) if is_weight(node))
     return SHARE_ON_A_GPU * weights - sum(spec(node).bytes for node in calls(graph, "folded_filters"))
 

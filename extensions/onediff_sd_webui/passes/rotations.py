@@ -105,8 +105,8 @@ def _interleaved(node: Any) -> tuple[Any, Any] | None:
         axis = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", 0)
         return tuple(node.args[0]) if axis in (-1, len(spec(node).shape) - 1) else None
     if is_call(node, "with_item") and is_call(earlier := node.args[0], "with_item"):
-        places = earlier.args[1], node.args[1]
-        is_in_turns = places == ((..., slice(0, None, 2)), (..., slice(1, None, 2)))
+        indices = earlier.args[1], node.args[1]
+        is_in_turns = indices == ((..., slice(0, None, 2)), (..., slice(1, None, 2)))
         return (earlier.args[2], node.args[2]) if is_in_turns else None
     return None
 

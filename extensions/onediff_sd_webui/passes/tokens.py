@@ -1,4 +1,4 @@
-"""Turns the work between a transformer's products into the two ops of `kernels/tokens.py`, for an engine's kernels."""
+"""Turns the work between a transformer's matmuls into the two ops of `kernels/tokens.py`, for an engine's kernels."""
 
 import math
 from collections.abc import Callable, Iterator

@@ -8,17 +8,17 @@ from ..graph.nodes import add_call, calls, is_weight, replace, spec
 from ..kernels.upsampling import folded_filters, upsampled_conv
 from .patterns import doubled_image
 
-MIN_PIXELS = 4096  # with fewer, the larger filters cost more in traffic than the arithmetic saves
+MIN_PIXELS = 4096  # with fewer, the larger weights cost more in traffic than the arithmetic saves
 
 
-def fold_upsampling(graph: fx.Graph, *, keeps_filters: bool = True) -> None:
+def fold_upsampling(graph: fx.Graph, *, keeps_weights: bool = True) -> None:
     for node in calls(graph, "conv2d"):
         x, (_, weight, bias, *_) = doubled_image(node), node.args
         outputs, inputs = spec(weight).shape[:2]
         if x is None or math.prod(spec(node).shape) < MIN_PIXELS * outputs:
             continue
         folded = None
-        if keeps_filters and is_weight(weight):
+        if keeps_weights and is_weight(weight):
             with graph.inserting_before(node):
                 folded = add_call(
                     graph, folded_filters, spec(weight)._replace(shape=(4 * outputs, inputs, 2, 2)), weight

@@ -19,13 +19,13 @@ from ...kernels.fields import Field
 from ...kernels.tracing import Launch
 
 META = torch.device("meta")
-_PRODUCTS = ("mm", "addmm", "bmm", "_scaled_dot_product_efficient_attention")
+_MATMULS = ("mm", "addmm", "bmm", "_scaled_dot_product_efficient_attention")
 _WITHOUT_A_KERNEL = ("empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view", "lift_fresh")
 _UNTOUCHED_FIELDS = {"group_moments": 0, "group_normalise": 1}  # of the struct that these two share
 
 
 class Counter(TorchDispatchMode):
-    """A kernel reads its operands and writes its results once. Products and attention count as launches only."""
+    """A kernel reads its operands and writes its results once. Matmuls and attention count as launches only."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -52,7 +52,7 @@ class Counter(TorchDispatchMode):
         name, result = name_of(func), func(*args, **kwargs or {})
         if name == "convolution":
             return self._convolution(result, *args[:3])
-        if name in _PRODUCTS:
+        if name in _MATMULS:
             self._add()
         elif name == "native_group_norm":  # the moments, the scales, and the result
             self._add(args[0]), self._add(), self._add(args[:3], result)  # type: ignore[func-returns-value]

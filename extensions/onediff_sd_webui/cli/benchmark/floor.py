@@ -1,4 +1,4 @@
-"""The least time that the arithmetic could take: counted operations over the best rate that a product reaches."""
+"""The least time that the arithmetic could take: counted operations over the best rate that a matmul reaches."""
 
 import math
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from ...kernels.cpp import ops as cpu_ops
 
 
 def operations(part: Part, size: int) -> tuple[int, int]:
-    """In all products of a part that has no weights yet; and those of them in 3x3 convolutions that Winograd suits."""
+    """In all matmuls of a part that has no weights yet; and those of them in 3x3 convolutions that Winograd suits."""
     in_3x3 = []
 
     def count(layer: Any, _inputs: Any, output: Tensor) -> None:

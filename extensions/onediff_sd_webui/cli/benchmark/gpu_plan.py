@@ -66,7 +66,7 @@ def _compiled(chip: int) -> dict[str, Any]:
 
 
 def under_autocast(model: nn.Module) -> nn.Module:
-    """Meta tensors have no autocast, so its rules are spelled out: norms run in fp32, and products in fp16."""
+    """Meta tensors have no autocast, so its rules are spelled out: norms run in fp32, and matmuls in fp16."""
     for path, layer in model.named_modules():
         if isinstance(layer, (nn.Linear, nn.Conv2d)):
             layer.register_forward_pre_hook(lambda _, given: (given[0].half(), *given[1:]))
@@ -156,7 +156,7 @@ def _as_text(figures: dict[str, Any]) -> str:
         [
             f"{figures['work']}, {figures['size']}x{figures['size']}, {figures['dtype']}. "
             f"NVRTC {figures['kernels']['nvrtc']} compiled the kernels for {figures['chip']}.",
-            format_table([["", "Kernel launches", "MB moved outside products and attention"], *rows, shares]),
+            format_table([["", "Kernel launches", "MB moved outside matmuls and attention"], *rows, shares]),
             "These are counts, not speeds.",
         ]
     )

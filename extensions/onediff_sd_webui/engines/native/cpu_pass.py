@@ -7,7 +7,7 @@ from torch import fx
 from ...graph.nodes import add_call, add_permute, bypass, calls, is_call, replace, spec
 from ...graph.ops import Op
 from ...kernels.cpp import ops as cpu_ops
-from ...passes.host_calls import can_read_at, fuse, place_for
+from ...passes.host_calls import can_read_at, fuse, insertion_point
 from ...passes.patterns import (
     added_to,
     doubled_image,
@@ -77,11 +77,11 @@ def _convolution(graph: fx.Graph, node: Any) -> None:
 
 def _as_linear(graph: fx.Graph, node: Any) -> None:
     (x, weight, bias, *_), (last, addend) = node.args, added_to(node)
-    place = place_for(last, x, weight, bias, addend)
-    if place is None or (addend is not None and len(spec(addend).shape) != 4):
-        place, last, addend = node, node, None
+    before = insertion_point(last, x, weight, bias, addend)
+    if before is None or (addend is not None and len(spec(addend).shape) != 4):
+        before, last, addend = node, node, None
     sides = spec(weight).shape[:2]
-    with graph.inserting_before(place):
+    with graph.inserting_before(before):
         matrix = add_call(graph, "reshape", spec(weight)._replace(shape=sides), weight, sides)
         pixels, added = (each and add_permute(graph, each, _TO_PIXELS) for each in (x, addend))
         result = spec(pixels)._replace(shape=(*spec(pixels).shape[:3], sides[0]))

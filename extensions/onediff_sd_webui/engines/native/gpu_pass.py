@@ -1,4 +1,4 @@
-"""Keeps images on a GPU channels-last, as tensor cores want them, and fuses the work between the products."""
+"""Keeps images on a GPU channels-last, as tensor cores want them, and fuses the work between the matmuls."""
 
 import math
 from typing import Any
@@ -85,8 +85,8 @@ def _as_linear(graph: fx.Graph, node: Any) -> None:
     with graph.inserting_before(node):
         tokens = reshaped(add_permute(graph, node.args[0], _TO_PIXELS), batch, height * width, inputs)
         result = spec(node)._replace(shape=(batch, height * width, outputs))
-        product = add_call(graph, "linear", result, tokens, reshaped(weight, outputs, inputs), bias)
-        pixels = reshaped(product, batch, height, width, outputs)
+        matmul = add_call(graph, "linear", result, tokens, reshaped(weight, outputs, inputs), bias)
+        pixels = reshaped(matmul, batch, height, width, outputs)
     replace(node, "permute", pixels, _TO_CHANNELS)
 
 
@@ -140,9 +140,9 @@ def _can_take_in(node: fx.Node, value: fx.Node) -> bool:
     return reader is node and can_read_at(node, value.args)
 
 
-def _with_second_result(place: fx.Node, first: fx.Node, second: fx.Node | None, op: Any, *args: Any) -> None:
-    graph = place.graph
-    with graph.inserting_before(place):
+def _with_second_result(before: fx.Node, first: fx.Node, second: fx.Node | None, op: Any, *args: Any) -> None:
+    graph = before.graph
+    with graph.inserting_before(before):
         both = add_call(graph, op, None, *args)
         results = [
             (each, add_call(graph, "item", spec(each), both, at)) for at, each in enumerate((first, second)) if each

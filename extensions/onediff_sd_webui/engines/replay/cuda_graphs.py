@@ -103,8 +103,8 @@ class CapturedRoutine:
         self._pool = pool
         self._on_capture = on_capture
         self._on_notice = on_notice
-        self._places: list[Any] = []
-        self._calls_in_place = 0
+        self._addresses: list[Any] = []
+        self._calls_unmoved = 0
         self._patience: float = _FIRST_PATIENCE
         self._worth: _Worth | None = None
 
@@ -112,26 +112,22 @@ class CapturedRoutine:
         """`lasts`: the calls after which the host will move the weights or need the memory."""
         if self.capture is None and self._worth and not self._repays(math.inf):  # so no address is worth reading
             return self._routine([*fresh, *resident])
-        places: list[Any] = [None if tensor is None else (tensor.data_ptr(), tensor.stride()) for tensor in resident]
-        places += [each for each in fresh if not isinstance(each, Tensor)]  # a capture holds a number's value
+        addresses: list[Any] = [None if tensor is None else (tensor.data_ptr(), tensor.stride()) for tensor in resident]
+        addresses += [each for each in fresh if not isinstance(each, Tensor)]  # a capture holds a number's value
         with self._pool.lock:
-            if places != self._places:
+            if addresses != self._addresses:
                 self.release()
-                self._places = places
-            self._calls_in_place += 1
+                self._addresses = addresses
+            self._calls_unmoved += 1
             if self.capture is not None:
                 self._pool.touch(self)
                 return self._replay(self.capture, fresh)
-            if self._worth is None and self._calls_in_place > 1:  # the first call sets cuDNN up
+            if self._worth is None and self._calls_unmoved > 1:  # the first call sets cuDNN up
                 outputs, launching, seconds = self._pool.device.timed(lambda: self._routine([*fresh, *resident]))
                 self._worth = _Worth.estimated(launching, seconds)
                 return outputs
-            is_due = self._worth and self._calls_in_place > self._patience
-            if (
-                is_due
-                and self._repays(lasts - self._calls_in_place)
-                and (made := self._try_to_capture(fresh, resident))
-            ):
+            is_due = self._worth and self._calls_unmoved > self._patience
+            if is_due and self._repays(lasts - self._calls_unmoved) and (made := self._try_to_capture(fresh, resident)):
                 return made
         return self._routine([*fresh, *resident])
 
@@ -140,7 +136,7 @@ class CapturedRoutine:
             if self.capture is not None:
                 self._patience = _FIRST_PATIENCE if self._repays(self.capture.replays) else self._patience * 4
             self.capture = None
-            self._calls_in_place = 0
+            self._calls_unmoved = 0
             self._pool.forget(self)
 
     def _repays(self, replays: float) -> bool:
@@ -191,7 +187,7 @@ class CapturedRoutine:
         return outputs
 
     def _put_off(self, reason: str) -> list[Tensor] | None:
-        self._calls_in_place = 0
+        self._calls_unmoved = 0
         self._patience = max(32, self._patience * 4)
         self._on_notice(reason)
         return None

@@ -1,5 +1,5 @@
 // 3x3 convolutions by Winograd's F(4x4, 3x3), with the norm or the upsampling before them and the addition after.
-// Filters are transformed on the way, a block at a time, so no transformed copy of a weight is ever kept.
+// Weights are transformed on the way, a block at a time, so no transformed copy of a weight is ever kept.
 #pragma once
 
 #include "norms.h"
@@ -49,7 +49,7 @@ struct Winograd : Convolution {
   static constexpr Size SKEW = 16;  // between the points' planes, which would otherwise share a set of the cache
 
   Size out_height, out_width, down, across, tiles, tile_block, tile_blocks, panel_block, panel_blocks, depth_block;
-  Size points_plane, filters_plane, sums_plane, points_size, staged_size;
+  Size points_plane, weights_plane, sums_plane, points_size, staged_size;
 
   Winograd(const Convolution& job, Size threads) : Convolution(job) {
     out_height = (height << doubles) + 2 * padding - 2, out_width = (width << doubles) + 2 * padding - 2;
@@ -59,14 +59,14 @@ struct Winograd : Convolution {
     Size panels = parts(outputs, PANEL), shares = 1;
     while (shares < panels && tile_blocks * shares % threads && tile_blocks * shares < 6 * threads) shares++;
     panel_block = parts(panels, shares), panel_blocks = parts(panels, panel_block);
-    // So that the transformed filters are still in the core's own cache when they are used.
+    // So that the transformed weights are still in the core's own cache when they are used.
     depth_block = block_of(inputs, tile_block <= FEW_TILES ? 32 : 64, LANES);
     points_plane = tile_block * depth_block + SKEW, points_size = parts(inputs, depth_block) * 36 * points_plane;
-    filters_plane = depth_block * PANEL + SKEW, sums_plane = tile_block * PANEL + SKEW;
+    weights_plane = depth_block * PANEL + SKEW, sums_plane = tile_block * PANEL + SKEW;
     staged_size = 6 * STAGED_WIDTH * depth_block;
   }
 
-  Size scratch_size() const { return points_size + staged_size + 36 * (filters_plane + sums_plane); }
+  Size scratch_size() const { return points_size + staged_size + 36 * (weights_plane + sums_plane); }
 
   // Doubled pixels come in equal pairs, so along each axis the point -1 is zero: 25 products are left of 36.
   bool vanishes(int point) const { return doubles && (point / 6 == 2 || point % 6 == 2); }
@@ -117,8 +117,8 @@ struct Winograd : Convolution {
     }
   }
 
-  __attribute__((noinline)) void transform_filters(float* filters, Size output, Size channel, Size depth) const {
-    const Size plane = filters_plane;
+  __attribute__((noinline)) void transform_weights(float* weights, Size output, Size channel, Size depth) const {
+    const Size plane = weights_plane;
     for (Size start = 0; start < depth; start += LANES) {
       Size count = smaller(LANES, depth - start);
       alignas(64) float taps[9 * LANES * PANEL];
@@ -131,7 +131,7 @@ struct Winograd : Convolution {
         Vector columns[3][6], points[6];
         UNROLLED for (int j = 0; j < 3; j++)
           filter_points(columns[j], load(g + j * PANEL), load(g + (3 + j) * PANEL), load(g + (6 + j) * PANEL));
-        float* to = filters + start * PANEL + at;
+        float* to = weights + start * PANEL + at;
         UNROLLED for (int i = 0; i < 6; i++) {
           filter_points(points, columns[0][i], columns[1][i], columns[2][i]);
           UNROLLED for (int j = 0; j < 6; j++, to += plane) store(to, points[j]);
@@ -172,7 +172,7 @@ struct Winograd : Convolution {
   }
 
   void operator()(Size task, float* points) const {
-    float *staged = points + points_size, *filters = staged + staged_size, *sums = filters + 36 * filters_plane;
+    float *staged = points + points_size, *weights = staged + staged_size, *sums = weights + 36 * weights_plane;
     Size first = task / panel_blocks * tile_block, count = smaller(tile_block, tiles - first);
     transform_input(points, staged, first, count);
     for (int point = 0; point < 36; point++)
@@ -181,13 +181,13 @@ struct Winograd : Convolution {
     for (Size output = first_output; output < smaller(outputs, first_output + panel_block * PANEL); output += PANEL) {
       for (Size channel = 0; channel < inputs; channel += depth_block) {
         Size depth = smaller(depth_block, inputs - channel);
-        transform_filters(filters, output, channel, depth);
+        transform_weights(weights, output, channel, depth);
         Size next_channel = (channel + depth) % inputs, next_output = next_channel ? output : output + PANEL;
         Upcoming next{weight + (next_output * inputs + next_channel) * 9, 9 * inputs,
                       smaller(PANEL, outputs - next_output), 9 * smaller(depth_block, inputs - next_channel)};
         const float* planes = points + channel / depth_block * 36 * points_plane;
         for (int point = 0; point < 36; point++) {
-          Factors factors{planes + point * points_plane, depth_block, 1, filters + point * filters_plane, depth};
+          Factors factors{planes + point * points_plane, depth_block, 1, weights + point * weights_plane, depth};
           if (!vanishes(point)) multiply(StreamedSums{{sums + point * sums_plane, channel > 0}}, factors, count, next);
         }
       }

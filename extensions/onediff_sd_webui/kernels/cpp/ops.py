@@ -10,7 +10,7 @@ from torch import Tensor
 from ...graph.ops import Kind, define
 from ..fields import Field
 from ..plans import planned
-from ..tokens import Norm, Term, as_rows, places_in, shape_of_join
+from ..tokens import Norm, Term, as_rows, shape_of_join, slices_of
 from .library import library, new_result
 
 _PIXELS_PER_SLICE = 256
@@ -141,11 +141,11 @@ def _rows(shape: Sequence[int], *operands: Tensor | None) -> list[Field]:
 @define(Kind.COMPUTE, allocates=True)
 def native_joined_norms(parts: Sequence[Any], axis: int) -> Tensor:
     out = new_result(*shape_of_join(parts, axis))
-    for place, fields in places_in(out, parts, axis):
-        part, shape = Norm(*fields), as_rows(place, place.shape).shape
+    for target, fields in slices_of(out, parts, axis):
+        part, shape = Norm(*fields), as_rows(target, target.shape).shape
         if part.matrices is not None and shape[3] % 2:
             raise ValueError(f"{shape[3]} values make no pairs")
-        rows = _rows(shape, place, part.x, part.weight, part.bias, part.scale, part.shift)
+        rows = _rows(shape, target, part.x, part.weight, part.bias, part.scale, part.shift)
         rows += _rows((*shape[:3], 2 * shape[3]), part.matrices)
         numbers = map(float, (part.eps or 0, part.one, part.sign))
         library.run("norm_rows", *shape, *rows, part.eps is not None, part.is_centred, *numbers)
@@ -156,7 +156,7 @@ def native_joined_norms(parts: Sequence[Any], axis: int) -> Tensor:
 @define(Kind.COMPUTE, allocates=True)
 def native_joined_terms(parts: Sequence[Any], axis: int) -> Tensor:
     out = new_result(*shape_of_join(parts, axis))
-    for place, fields in places_in(out, parts, axis):
-        part, shape = Term(*fields), as_rows(place, place.shape).shape
-        library.run("term_rows", *shape, *_rows(shape, place, part.x, part.factor, part.addend), part.activation)
+    for target, fields in slices_of(out, parts, axis):
+        part, shape = Term(*fields), as_rows(target, target.shape).shape
+        library.run("term_rows", *shape, *_rows(shape, target, part.x, part.factor, part.addend), part.activation)
     return out

@@ -1,4 +1,4 @@
-// The work between a transformer's products. `kernels/tokens.py` says what each computes.
+// The work between a transformer's matmuls. `kernels/tokens.py` says what each computes.
 #pragma once
 
 #include "team.h"

@@ -56,13 +56,13 @@ def linear_in_fp16(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             cleanup.callback(lt.call, "cublasLtMatrixLayoutDestroy", layout)
             return values.data_ptr(), layout
 
-        product = lt.create("cublasLtMatmulDescCreate", CUBLAS_COMPUTE_16F, CUDA_R_16F)
-        cleanup.callback(lt.call, "cublasLtMatmulDescDestroy", product)
+        matmul = lt.create("cublasLtMatmulDescCreate", CUBLAS_COMPUTE_16F, CUDA_R_16F)
+        cleanup.callback(lt.call, "cublasLtMatmulDescDestroy", matmul)
         for attribute, value in attributes.items():
-            lt.call("cublasLtMatmulDescSetAttribute", product, attribute, value, len(value))
+            lt.call("cublasLtMatmulDescSetAttribute", matmul, attribute, value, len(value))
         factors, result = (*matrix(weight, depth, width), *matrix(x, depth, rows)), matrix(out, width, rows)
         # With no algorithm named, it asks its own heuristic.
         lt.call(
-            "cublasLtMatmul", _handle(x.device), product, _ONE, *factors, _ZERO, *result, *result, None, None, 0, stream
+            "cublasLtMatmul", _handle(x.device), matmul, _ONE, *factors, _ZERO, *result, *result, None, None, 0, stream
         )
     return out

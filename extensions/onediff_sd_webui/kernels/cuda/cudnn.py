@@ -48,10 +48,10 @@ def conv_in_fp16(x: Tensor, weight: Tensor, stride: tuple[int, int], padding: tu
     """Channels-last. Raises Unsuited or NvidiaError."""
     require(x.dim() == weight.dim() == 4)
     dnn, algorithm = library(), CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM
-    pixels, filters = (each.permute(0, 2, 3, 1).contiguous() for each in (x, weight))
+    pixels, dense_weight = (each.permute(0, 2, 3, 1).contiguous() for each in (x, weight))
     sides = [(x.shape[2 + i] + 2 * padding[i] - weight.shape[2 + i]) // stride[i] + 1 for i in range(2)]
     out = x.new_empty(len(x), *sides, len(weight))
-    require_tensor_core_operands(x.shape[1] == weight.shape[1], pixels, filters, out)
+    require_tensor_core_operands(x.shape[1] == weight.shape[1], pixels, dense_weight, out)
     out = out.permute(0, 3, 1, 2)
     with current_stream(x.device) as stream, contextlib.ExitStack() as cleanup:
 
@@ -71,6 +71,6 @@ def conv_in_fp16(x: Tensor, weight: Tensor, stride: tuple[int, int], padding: tu
             problem = of_x, of_weight, conv, of_out, algorithm
             dnn.call("cudnnGetConvolutionForwardWorkspaceSize", handle, *problem, ctypes.byref(size))
             workspace = x.new_empty(size.value, dtype=torch.uint8)
-            given = of_x, pixels.data_ptr(), of_weight, filters.data_ptr(), conv, algorithm, workspace.data_ptr()
+            given = of_x, pixels.data_ptr(), of_weight, dense_weight.data_ptr(), conv, algorithm, workspace.data_ptr()
             dnn.call("cudnnConvolutionForward", handle, _ONE, *given, size.value, _ZERO, of_out, out.data_ptr())
     return out

@@ -43,7 +43,7 @@ def _group_norm(
     require(channels <= _NORM_THREADS * _PACK and 0 < groups <= _MOST_GROUPS and channels % groups == 0)
     require((skip is None) == (channels == x_channels))
     sources = _pixels(launch, x, *x.shape), _pixels(launch, skip, batch, channels - x_channels, *sides)
-    if shift is not None:  # a slice of the one product for all ResBlocks
+    if shift is not None:  # a slice of the one matmul for all ResBlocks
         shift = launch.strided_operand(shift, batch, channels, 1, 1)
         if shift.stride()[1] != 1 or shift.stride()[0] % _PACK:
             shift = shift.clone(memory_format=torch.contiguous_format)

@@ -1,4 +1,4 @@
-"""The CUDA kernels for the work between a transformer's products, as ops."""
+"""The CUDA kernels for the work between a transformer's matmuls, as ops."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..fields import Field
-from ..tokens import Norm, Term, as_rows, joined_norms, joined_terms, places_in, shape_of_join
+from ..tokens import Norm, Term, as_rows, joined_norms, joined_terms, shape_of_join, slices_of
 from .launches import Launches, cuda_op, require
 
 _PACK, _THREADS, _MOST_PACKS_PER_THREAD = 8, 256, 4  # as in the kernels' source
@@ -41,11 +41,11 @@ def _result(parts: Sequence[Any], axis: int) -> Tensor:
 @cuda_op(joined_norms)
 def cuda_joined_norms(launch: Launches, parts: Sequence[Any], axis: int) -> Tensor:
     out = _result(parts, axis)
-    for place, fields in places_in(out, parts, axis):
-        part, shape = Norm(*fields), as_rows(place, place.shape).shape
+    for target, fields in slices_of(out, parts, axis):
+        part, shape = Norm(*fields), as_rows(target, target.shape).shape
         packs = shape[3] // _PACK
         require(0 < packs <= _THREADS * _MOST_PACKS_PER_THREAD)
-        rows = _rows(out, shape, place, part.x, part.weight, part.bias, part.scale, part.shift)
+        rows = _rows(out, shape, target, part.x, part.weight, part.bias, part.scale, part.shift)
         rows += _rows(out, (*shape[:3], 2 * shape[3]), part.matrices)
         per_row = min(1 << (packs - 1).bit_length(), _THREADS // 2 if packs <= 2 * _THREADS else _THREADS)
         block, numbers = (per_row, _THREADS // per_row), map(float, (part.eps or 0, part.one, part.sign))
@@ -57,8 +57,10 @@ def cuda_joined_norms(launch: Launches, parts: Sequence[Any], axis: int) -> Tens
 @cuda_op(joined_terms)
 def cuda_joined_terms(launch: Launches, parts: Sequence[Any], axis: int) -> Tensor:
     out = _result(parts, axis)
-    for place, fields in places_in(out, parts, axis):
-        part, shape = Term(*fields), as_rows(place, place.shape).shape
-        rows = _rows(out, shape, place, part.x, part.factor, part.addend)
-        launch("term_rows", (-(-place.numel() // (_PACK * _THREADS)), 1), (_THREADS, 1), *shape, *rows, part.activation)
+    for target, fields in slices_of(out, parts, axis):
+        part, shape = Term(*fields), as_rows(target, target.shape).shape
+        rows = _rows(out, shape, target, part.x, part.factor, part.addend)
+        launch(
+            "term_rows", (-(-target.numel() // (_PACK * _THREADS)), 1), (_THREADS, 1), *shape, *rows, part.activation
+        )
     return out

@@ -1,4 +1,4 @@
-// The work between a transformer's products. `kernels/tokens.py` says what each computes.
+// The work between a transformer's matmuls. `kernels/tokens.py` says what each computes.
 
 constexpr int TOKEN_THREADS = 256, MOST_PACKS_PER_THREAD = 4;
 

@@ -1,4 +1,4 @@
-"""The fast products. Where NVIDIA's library declines one, torch computes it exactly. None sets a global flag."""
+"""The fast matmuls. Where NVIDIA's library declines one, torch computes it exactly. None sets a global flag."""
 
 import contextlib
 import math
@@ -17,7 +17,7 @@ from ...kernels.cuda.libraries import NvidiaError
 from ...kernels.projections import merged_linear
 from ...kernels.upsampling import upsampled_conv
 
-PRODUCTS, CONVOLUTIONS = "products", "convolutions"
+MATMULS, CONVOLUTIONS = "products", "convolutions"  # as cache entries spell them
 
 
 @define(Kind.PRODUCT)
@@ -64,6 +64,6 @@ def fast_native_linear(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bo
 def largest_sum(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """By Cauchy and Schwarz, no partial sum of this layer's products exceeds it, in any order of summation."""
     rows = torch.linalg.vector_norm(x, dim=-3 if weight.dim() == 4 else -1, dtype=torch.float32).amax()
-    filters = torch.linalg.vector_norm(weight.flatten(1), dim=1, dtype=torch.float32).amax()
-    bound: Tensor = rows * filters * math.sqrt(math.prod(weight.shape[2:]))
+    weights = torch.linalg.vector_norm(weight.flatten(1), dim=1, dtype=torch.float32).amax()
+    bound: Tensor = rows * weights * math.sqrt(math.prod(weight.shape[2:]))
     return bound if bias is None else bound + bias.abs().amax()

@@ -16,7 +16,7 @@ from ...passes import Late
 from ...passes.patterns import computed_from
 from ..base import Outgrown, Plan
 from . import trial
-from .kernels import CONVOLUTIONS, PRODUCTS, largest_sum
+from .kernels import CONVOLUTIONS, MATMULS, largest_sum
 from .rewrite import sources_of, use_fast_math, weight_behind
 
 TOLERANCE = 0.05
@@ -25,7 +25,7 @@ SAFE_SUM = torch.finfo(torch.float16).max / 2  # later steps have other values
 
 
 def plan(graph: fx.Graph, is_block: bool, measurements: Measurements) -> Plan | None:
-    large = _large_layers(graph, (PRODUCTS, CONVOLUTIONS))
+    large = _large_layers(graph, (MATMULS, CONVOLUTIONS))
     if not large:
         if is_block:
             return None
@@ -56,7 +56,7 @@ def _large_layers(graph: fx.Graph, kinds: Collection[str]) -> list[Any]:
 
 
 def _kind_of(layer: Any) -> str:
-    return CONVOLUTIONS if math.prod(spec(layer.args[1]).shape[2:]) > 1 else PRODUCTS
+    return CONVOLUTIONS if math.prod(spec(layer.args[1]).shape[2:]) > 1 else MATMULS
 
 
 def _is_large(layer: Any) -> bool:

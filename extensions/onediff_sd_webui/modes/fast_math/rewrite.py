@@ -1,4 +1,4 @@
-"""Puts the fast kernels in the place of the products that the other passes have left."""
+"""Puts the fast kernels in the place of the matmuls that the other passes have left."""
 
 from collections.abc import Collection
 from typing import Any

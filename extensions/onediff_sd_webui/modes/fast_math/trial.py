@@ -19,7 +19,7 @@ from ...graph.ambient import plain_torch
 from ...graph.nodes import Ineligible
 from ...kernels import products
 from ...kernels.cuda import cards, cublas, cudnn
-from .kernels import CONVOLUTIONS, PRODUCTS, fast_linear
+from .kernels import CONVOLUTIONS, MATMULS, fast_linear
 
 WORKER = __name__
 _ABOUT = About(Subject(part="Fast math"), AUTO)
@@ -38,7 +38,7 @@ def kinds_that_gain(device: torch.device, dtype: torch.dtype, measurements: Meas
         name = str(dtype).removeprefix("torch.")
         raise Ineligible(f"it needs fp16 on an NVIDIA card or fp32 on a CPU, and this is {name} on {device.type}")
     if times is None:  # while they are doubtful, the user's wish stands
-        return (PRODUCTS,)
+        return (MATMULS,)
     if not _gaining(times):
         gain = max((ratio for _, ratio in _ratios(times)), default=0)
         raise Ineligible(f"it would gain nothing on this device (a layer runs at {gain:.2f}x)")
@@ -46,7 +46,7 @@ def kinds_that_gain(device: torch.device, dtype: torch.dtype, measurements: Meas
 
 
 def _ratios(times: Times) -> list[tuple[str, float]]:
-    kinds = [kind for kind in (PRODUCTS, CONVOLUTIONS) if {f"{kind} ours", f"{kind} torch"} <= times.keys()]
+    kinds = [kind for kind in (MATMULS, CONVOLUTIONS) if {f"{kind} ours", f"{kind} torch"} <= times.keys()]
     return [(kind, times[f"{kind} torch"] / times[f"{kind} ours"]) for kind in kinds]
 
 
@@ -63,7 +63,7 @@ def _times_on_a_cpu(key: str, device: torch.device, measurements: Measurements) 
         generator = torch.Generator().manual_seed(0)
         x, weight = (torch.randn(side, _WIDTH, generator=generator, dtype=torch.float32) for side in (_ROWS, _WIDTH))
         ways: dict[str, Callable[..., Any]] = {"ours": fast_linear, "torch": products.product}
-        contenders = {f"{PRODUCTS} {name}": functools.partial(way, x, weight, None) for name, way in ways.items()}
+        contenders = {f"{MATMULS} {name}": functools.partial(way, x, weight, None) for name, way in ways.items()}
         with plain_torch():
             times = measurements.take(key, _ABOUT, contenders, device, _gaining)
     return times
@@ -76,12 +76,12 @@ def has_bf16_instructions() -> bool:
 
 def _times_on_a_gpu(device: torch.device) -> Times:
     try:
-        _, verdicts = gpu_trials.try_each(WORKER, {}, (PRODUCTS, CONVOLUTIONS), device)
+        _, verdicts = gpu_trials.try_each(WORKER, {}, (MATMULS, CONVOLUTIONS), device)
     except EngineFailure as failure:
         raise Ineligible(str(failure)) from None
     working = {kind: verdict for kind, verdict in verdicts.items() if "fault" not in verdict}
     if not working:
-        raise Ineligible(f"its kernels do not work on this card ({verdicts[PRODUCTS]['fault']})")
+        raise Ineligible(f"its kernels do not work on this card ({verdicts[MATMULS]['fault']})")
     return {f"{kind} {name}": seconds for kind, verdict in working.items() for name, seconds in verdict.items()}
 
 
@@ -104,11 +104,11 @@ def _ways(kind: str, is_typical: bool, device: torch.device) -> tuple[Callable[[
     def random(*sides: int) -> torch.Tensor:
         return torch.randn(sides, device=device).half()
 
-    if kind == PRODUCTS:
+    if kind == MATMULS:
         rows, depth, width = (_ROWS, _WIDTH, 4 * _WIDTH) if is_typical else (77, 72, 136)
         layer = random(rows, depth), random(width, depth) / 8, random(width)
         return lambda: cublas.linear_in_fp16(*layer), lambda: functional.linear(*layer)
     (height, width, inputs, outputs), stride = ((64, 64, 640, 640), 1) if is_typical else ((9, 14, 72, 136), 2)
-    x, filters = (random(*sides, inputs).permute(0, 3, 1, 2) for sides in ((2, height, width), (outputs, 3, 3)))
+    x, weight = (random(*sides, inputs).permute(0, 3, 1, 2) for sides in ((2, height, width), (outputs, 3, 3)))
     steps = (stride, stride), (1, 1)
-    return lambda: cudnn.conv_in_fp16(x, filters, *steps), lambda: torch.conv2d(x, filters, None, *steps)
+    return lambda: cudnn.conv_in_fp16(x, weight, *steps), lambda: torch.conv2d(x, weight, None, *steps)

@@ -27,7 +27,7 @@ class Packed(NamedTuple):
 
 
 class Banded(tuple[Packed, ...]):
-    """A wide weight, split by its outputs: without VNNI, narrower products and temporaries save a fifth of the time."""
+    """A wide weight, split by its outputs: without VNNI, narrower matmuls and temporaries save a fifth of the time."""
 
     @property
     def nbytes(self) -> int:
@@ -44,7 +44,7 @@ def quantise_weight(weight: Tensor, largest: int) -> tuple[Tensor, Tensor]:
     return (weight / scales).round_().to(torch.int8).contiguous(), scales.flatten()
 
 
-def _onednn_product(rows: Tensor, weight: Packed) -> Tensor:
+def _onednn_matmul(rows: Tensor, weight: Packed) -> Tensor:
     qlinear = torch.ops.onednn.qlinear_pointwise.default
     takes_a_flag = any(each.name == "fp32_output" for each in qlinear._schema.arguments)  # before torch 2.2
     operands = rows, 1.0, _MIDDLE, weight.values, weight.scales, torch.zeros(len(weight.scales), dtype=torch.long)
@@ -60,13 +60,13 @@ def _pack(values: Tensor, scales: Tensor) -> Packed:
 def largest_cpu_weight() -> int:
     """Without VNNI, a processor adds pairs of products in 16 bits, which only 7-bit weights never overflow."""
     weight = _pack(torch.full((256, 256), _LARGEST, dtype=torch.int8), torch.ones(256, dtype=torch.float32))
-    sums = _onednn_product(torch.full((256, 256), _MIDDLE + _LARGEST, dtype=torch.uint8), weight)
+    sums = _onednn_matmul(torch.full((256, 256), _MIDDLE + _LARGEST, dtype=torch.uint8), weight)
     return _LARGEST if bool((sums == 256 * _LARGEST**2).all()) else _LARGEST // 2
 
 
 def _linear(rows: tuple[Tensor, Tensor], weight: Packed, bias: Tensor | None) -> Tensor:
     values, scales = rows
-    out = _onednn_product(values, weight)
+    out = _onednn_matmul(values, weight)
     return out.mul_(scales) if bias is None else torch.addcmul(bias, out, scales, out=out)
 
 
