@@ -133,7 +133,7 @@ def test_a_chain_of_views_is_one_call():
 
 
 def test_a_plan_gives_an_alias_where_the_function_does():
-    wrapper = mock.Mock(side_effect=lambda x: x[1:].data)
+    wrapper = mock.Mock(side_effect=lambda x: x.narrow(0, 1, 3).data)
     call, x = plans.PlannedCall(wrapper), torch.randn(4)
     call.run(torch.randn(4))
     result = call.run(x)

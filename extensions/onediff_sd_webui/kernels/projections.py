@@ -43,4 +43,4 @@ def text_projection(kept: Tensor | None, start: int, text: Tensor, weight: Tenso
     if kept is None:
         return functional.linear(text.to(weight.dtype).contiguous(), weight)
     shape = (*text.shape[:-1], len(weight))
-    return kept[start : start + math.prod(shape)].view(shape)
+    return kept.narrow(0, start, math.prod(shape)).view(shape)  # on torch 2.1, a trace would not see a plain slice
