@@ -17,6 +17,7 @@ from helpers import (
     run_graph,
 )
 from onediff_sd_webui import passes
+from onediff_sd_webui.engines.native.gpu_pass import use_cuda_kernels
 from onediff_sd_webui.engines.program import Program
 from onediff_sd_webui.graph import serialise
 from onediff_sd_webui.graph.nodes import Spec, placeholders, spec
@@ -44,7 +45,7 @@ def test_upsampling_is_folded(shape, has_bias, layout):
 
 
 @pytest.mark.parametrize("fits", [True, False])
-def test_layers_with_one_input_become_one_product(fits, monkeypatch):
+def test_layers_with_one_input_become_one_matmul(fits, monkeypatch):
     weights, biases = [torch.randn(rows, 8) for rows in (8, 8, 8, 3, 5, 8, 8)], [torch.randn(3), torch.randn(5)]
     if not fits:
         monkeypatch.setattr(projections.stacked_weights, "function", lambda *_: None)
@@ -152,7 +153,7 @@ def test_on_fake_cuda_tensors_each_node_yields_what_it_declares_and_the_step_is_
     graph = gpu_program()
     program, checked = Program(graph), []
     assert program.capture_device == torch.device("cuda", 0)
-    assert not any(step.op.name == "halves_are_equal" for way in program.ways.values() for step in way._steps)
+    assert not any(op.name == "halves_are_equal" for way in program.ways.values() for op in way.ops)
     with FakeTensorMode():
         values = {
             node: torch.empty(spec(node).shape, dtype=spec(node).dtype, device="cuda:0") for node in placeholders(graph)
@@ -187,3 +188,12 @@ def test_on_a_gpu_derived_values_stay_under_a_tenth_of_the_model():
     values, _ = kept.fetch(wanted, 0, [])
     assert values[0] is not None and values[-1] is not None
     assert 0.09 < kept.bytes_held / kept.model_bytes < 0.1
+
+
+def test_a_gelu_with_nothing_to_fuse_stays_on_torch():
+    def ops_for(function):
+        graph, *_ = record(lambda x: function(functional.gelu(x, approximate="tanh"), x), [torch.randn(2, 9, 16)])
+        return op_names(as_on_a_gpu(graph, of_engine=[use_cuda_kernels]))[:-1]
+
+    assert ops_for(lambda y, _: y) == ["gelu"]
+    assert ops_for(lambda y, x: torch.cat([x, y], -1)) == ["cuda_joined_terms"]

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ..graph.nodes import add_call, calls, is_call, replace, spec
+from ..graph.nodes import add_call, calls, is_call, spec
 from ..kernels.tokens import Norm, joined_norms
+from .host_calls import can_read_at, fuse
 from .patterns import ending_as, two_operands, uncast
 
 _VIEWS = ("reshape", "permute", "getitem", "select", "slice", "unbind", "chunk", "item")
@@ -22,7 +23,7 @@ def recognise_rotations(graph: fx.Graph) -> None:
             continue
         with graph.inserting_before(node):
             match = _of_complex(node) or _of_two_rows(node) or _of_two_columns(node) or _of_swapped_pairs(node)
-            if match is None:
+            if match is None or not can_read_at(node, match[:2]):
                 continue
             x, tables, sign, shape_of_x = match
             whole = spec(x)._replace(shape=shape_of_x)
@@ -37,7 +38,7 @@ def recognise_rotations(graph: fx.Graph) -> None:
                 graph, "cast", spec(flat)._replace(dtype=torch.float32), flat, torch.float32, spec(x).device
             )
         if 2 * pairs == spec(x).shape[-1] and spec(x).dtype != torch.float64:
-            replace(last, joined_norms, (tuple(Norm(x, matrices=matrices, sign=float(sign))),), 0)
+            fuse(last, joined_norms, (tuple(Norm(x, matrices=matrices, sign=float(sign))),), 0)
 
 
 def _of_complex(node: Any) -> _Match | None:
@@ -104,8 +105,8 @@ def _interleaved(node: Any) -> tuple[Any, Any] | None:
         axis = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", 0)
         return tuple(node.args[0]) if axis in (-1, len(spec(node).shape) - 1) else None
     if is_call(node, "with_item") and is_call(earlier := node.args[0], "with_item"):
-        places = earlier.args[1], node.args[1]
-        is_in_turns = places == ((..., slice(0, None, 2)), (..., slice(1, None, 2)))
+        indices = earlier.args[1], node.args[1]
+        is_in_turns = indices == ((..., slice(0, None, 2)), (..., slice(1, None, 2)))
         return (earlier.args[2], node.args[2]) if is_in_turns else None
     return None
 

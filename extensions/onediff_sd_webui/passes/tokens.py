@@ -1,4 +1,4 @@
-"""Turns the work between a transformer's products into the two ops of `kernels/tokens.py`, for an engine's kernels."""
+"""Turns the work between a transformer's matmuls into the two ops of `kernels/tokens.py`, for an engine's kernels."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -10,12 +10,11 @@ from torch import fx
 from ..graph.nodes import add_call, calls, drop_unused, is_call, replace, spec
 from ..graph.ops import Op
 from ..kernels.tokens import SILU, TANH_GELU, Norm, Term, joined_norms, joined_terms
+from .host_calls import fuse
 from .no_ops import drop_no_ops
 from .patterns import ending_as, sole_user, two_operands, uncast
 from .repeats import merge_repeats
 from .rotations import recognise_rotations
-
-_FEWEST_ROWS = 8  # with fewer, it is the timestep's, and torch is as fast
 
 
 def use_token_kernels(graph: fx.Graph, suits: Callable[[Any], bool], norms: Op, terms: Op) -> None:
@@ -118,8 +117,8 @@ def _replace_longest(candidates: list[tuple[Any, Any]], op: Op) -> bool:
                 and (last := ending_as(node, spec(x)))
             ):
                 plain = [_unwidened(each, spec(x).dtype) for each in part._replace(x=x)]
-                replace(last, op, (tuple(plain),), -1)
-                return True
+                if fuse(last, op, (tuple(plain),), -1):
+                    return True
     return False
 
 
@@ -132,14 +131,12 @@ def _join(graph: fx.Graph) -> None:
     for node in filter(_has_rows, calls(graph, "cat", "concat")):
         given = _named(node, "tensors", "dim")
         members, axis = given["tensors"], given.get("dim", 0)
-        if "axis" in given or any(spec(each)[1:] != spec(node)[1:] or not _has_rows(each, 1) for each in members):
+        if "axis" in given or any(spec(each)[1:] != spec(node)[1:] or not _has_rows(each) for each in members):
             continue
         for op in (joined_norms, joined_terms):
             ours = [each for each in members if each.target is op and len(each.users) == 1 and len(each.args[0]) == 1]
             if len(ours) == len(members) or (ours and op is joined_terms):
-                replace(
-                    node, op, tuple(each.args[0][0] if each in ours else tuple(Term(each)) for each in members), axis
-                )
+                fuse(node, op, tuple(each.args[0][0] if each in ours else tuple(Term(each)) for each in members), axis)
                 break
 
 
@@ -164,12 +161,12 @@ def _rotate_in_the_norm(graph: fx.Graph) -> None:
                     )
             parts.append(tuple(norm._replace(matrices=matrices, sign=rotation.sign)))
             start += length
-        replace(node, joined_norms, tuple(parts), axis)
+        fuse(node, joined_norms, tuple(parts), axis)
 
 
-def _has_rows(node: Any, fewest: int = _FEWEST_ROWS) -> bool:
+def _has_rows(node: Any) -> bool:
     shape, dtype, _ = spec(node)
-    return 2 <= len(shape) <= 4 and dtype.is_floating_point and math.prod(shape[:-1]) >= fewest and shape[-1] > 1
+    return 2 <= len(shape) <= 4 and dtype.is_floating_point and math.prod(shape[:-1]) > 0 and shape[-1] > 1
 
 
 def _may_be_an_operand(other: Any, node: Any) -> bool:

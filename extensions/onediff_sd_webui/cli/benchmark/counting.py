@@ -16,15 +16,16 @@ from ...kernels.attention import fused_attention
 from ...kernels.cuda.launches import LOADED, Loaded
 from ...kernels.cuda.nvrtc import DTYPES
 from ...kernels.fields import Field
+from ...kernels.tracing import Launch
 
 META = torch.device("meta")
-_PRODUCTS = ("mm", "addmm", "bmm", "_scaled_dot_product_efficient_attention")
+_MATMULS = ("mm", "addmm", "bmm", "_scaled_dot_product_efficient_attention")
 _WITHOUT_A_KERNEL = ("empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view", "lift_fresh")
 _UNTOUCHED_FIELDS = {"group_moments": 0, "group_normalise": 1}  # of the struct that these two share
 
 
 class Counter(TorchDispatchMode):
-    """A kernel reads its operands and writes its results once. Products and attention count as launches only."""
+    """A kernel reads its operands and writes its results once. Matmuls and attention count as launches only."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -44,11 +45,14 @@ class Counter(TorchDispatchMode):
     def launch(self, name: str, grid: object, block: object, fields: Sequence[Field]) -> None:
         self._add([each for position, each in enumerate(fields) if position != _UNTOUCHED_FIELDS.get(name)])
 
+    def bind(self, name: str, grid: object, block: object) -> Launch:
+        raise NotImplementedError("no launch is planned while a counter is active")
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, result = name_of(func), func(*args, **kwargs or {})
         if name == "convolution":
             return self._convolution(result, *args[:3])
-        if name in _PRODUCTS:
+        if name in _MATMULS:
             self._add()
         elif name == "native_group_norm":  # the moments, the scales, and the result
             self._add(args[0]), self._add(), self._add(args[:3], result)  # type: ignore[func-returns-value]

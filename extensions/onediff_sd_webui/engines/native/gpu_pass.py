@@ -1,4 +1,4 @@
-"""Keeps images on a GPU channels-last, as tensor cores want them, and fuses the work between the products."""
+"""Keeps images on a GPU channels-last, as tensor cores want them, and fuses the work between the matmuls."""
 
 import math
 from typing import Any
@@ -10,7 +10,9 @@ from ...graph.nodes import add_call, add_permute, bypass, calls, drop_unused, is
 from ...kernels.channels_last import to_channels_last
 from ...kernels.cuda import ops as cuda_ops
 from ...kernels.cuda.token_ops import cuda_joined_norms, cuda_joined_terms
+from ...kernels.tokens import TANH_GELU, Term
 from ...kernels.upsampling import channels_last_folded_filters
+from ...passes.host_calls import can_read_at, fuse
 from ...passes.patterns import geglu_input, sole_user
 from ...passes.tokens import use_token_kernels
 
@@ -21,6 +23,7 @@ def use_cuda_kernels(graph: fx.Graph) -> None:
     use_token_kernels(graph, _suits, cuda_joined_norms, cuda_joined_terms)
     drop_unused(graph)
     for names, rewrite in (
+        (("cuda_joined_terms",), _lone_gelu),
         (("add_biased",), _sum),
         (("conv2d",), _convolution),
         (("upsampled_conv",), _upsampled_convolution),
@@ -36,6 +39,13 @@ def use_cuda_kernels(graph: fx.Graph) -> None:
 def _suits(node: Any) -> bool:
     shape, dtype, device = spec(node)
     return device.type == "cuda" and dtype in (torch.float16, torch.bfloat16, torch.float32) and math.prod(shape) > 0
+
+
+def _lone_gelu(_graph: fx.Graph, node: Any) -> None:
+    """With nothing to fuse, torch's own launch costs less Python."""
+    first, *others = (Term(*part) for part in node.args[0])
+    if not others and first == Term(first.x, TANH_GELU):
+        replace(node, "gelu", first.x, "tanh")
 
 
 def _sum(_graph: fx.Graph, node: Any) -> None:
@@ -75,8 +85,8 @@ def _as_linear(graph: fx.Graph, node: Any) -> None:
     with graph.inserting_before(node):
         tokens = reshaped(add_permute(graph, node.args[0], _TO_PIXELS), batch, height * width, inputs)
         result = spec(node)._replace(shape=(batch, height * width, outputs))
-        product = add_call(graph, "linear", result, tokens, reshaped(weight, outputs, inputs), bias)
-        pixels = reshaped(product, batch, height, width, outputs)
+        matmul = add_call(graph, "linear", result, tokens, reshaped(weight, outputs, inputs), bias)
+        pixels = reshaped(matmul, batch, height, width, outputs)
     replace(node, "permute", pixels, _TO_CHANNELS)
 
 
@@ -92,15 +102,16 @@ def _group_norm(graph: fx.Graph, node: Any) -> None:
         return
     silu = sole_user(node, "silu")
     norm.append(silu is not None)
-    if _is_a_skips_join(x) and _is_first_reader(node, x):
+    if _is_a_skips_join(x) and _can_take_in(node, x):
         _with_second_result(node, silu or node, x, cuda_ops.cuda_joined_group_norm, *x.args[0], *norm)
         return
-    bias = shift = None
-    if len(x.users) == 1 and is_call(x, "add_biased") and spec(x.args[2]).shape == (*spec(x).shape[:2], 1, 1):
-        x, bias, shift = x.args
-    elif len(x.users) == 1 and is_call(x, "cuda_add_biased") and x.args[2] is None:
-        x, bias, _ = x.args
-    replace(silu or node, cuda_ops.cuda_group_norm, x, bias, shift, *norm)
+    adds_the_timestep = is_call(x, "add_biased") and spec(x.args[2]).shape == (*spec(x).shape[:2], 1, 1)
+    adds_only_a_bias = is_call(x, "cuda_add_biased") and x.args[2] is None
+    takes_the_sum_in = len(x.users) == 1 and (adds_the_timestep or adds_only_a_bias) and can_read_at(node, x.args)
+    x, bias, shift = x.args if takes_the_sum_in else (x, None, None)
+    with graph.inserting_before(node):  # and not before the SiLU, since the norm's weights may be released by then
+        normal = add_call(graph, cuda_ops.cuda_group_norm, spec(node), x, bias, shift, *norm)
+    bypass(silu or node, normal)
 
 
 def _is_a_skips_join(node: Any) -> bool:
@@ -115,26 +126,23 @@ def _layer_norm(graph: fx.Graph, node: Any) -> None:
     if len(shape) != 1 or None in norm:
         return
     is_sum = is_call(x, "add") and len(x.args) == 2 and not x.kwargs
-    if (
-        is_sum
-        and all(isinstance(each, fx.Node) and spec(each) == spec(x) for each in x.args)
-        and _is_first_reader(node, x)
-    ):
+    if is_sum and all(isinstance(each, fx.Node) and spec(each) == spec(x) for each in x.args) and _can_take_in(node, x):
         _with_second_result(node, node, x, cuda_ops.cuda_layer_norm, *x.args, *norm)
     else:
         _with_second_result(node, node, None, cuda_ops.cuda_layer_norm, x, None, *norm)
 
 
-def _is_first_reader(node: fx.Node, value: fx.Node) -> bool:
+def _can_take_in(node: fx.Node, value: fx.Node) -> bool:
+    """Whether `node` is the first to read `value`, and could compute it too."""
     reader = value.next
     while reader not in value.users:
         reader = reader.next
-    return reader is node
+    return reader is node and can_read_at(node, value.args)
 
 
-def _with_second_result(place: fx.Node, first: fx.Node, second: fx.Node | None, op: Any, *args: Any) -> None:
-    graph = place.graph
-    with graph.inserting_before(place):
+def _with_second_result(before: fx.Node, first: fx.Node, second: fx.Node | None, op: Any, *args: Any) -> None:
+    graph = before.graph
+    with graph.inserting_before(before):
         both = add_call(graph, op, None, *args)
         results = [
             (each, add_call(graph, "item", spec(each), both, at)) for at, each in enumerate((first, second)) if each
@@ -145,4 +153,4 @@ def _with_second_result(place: fx.Node, first: fx.Node, second: fx.Node | None, 
 
 def _geglu(_graph: fx.Graph, node: Any) -> None:
     if (whole := geglu_input(node)) is not None:
-        replace(node, cuda_ops.cuda_geglu, whole)
+        fuse(node, cuda_ops.cuda_geglu, whole)

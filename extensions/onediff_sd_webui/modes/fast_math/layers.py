@@ -16,8 +16,8 @@ from ...passes import Late
 from ...passes.patterns import computed_from
 from ..base import Outgrown, Plan
 from . import trial
-from .kernels import CONVOLUTIONS, PRODUCTS, largest_sum
-from .rewrite import use_fast_math, weight_behind
+from .kernels import CONVOLUTIONS, MATMULS, largest_sum
+from .rewrite import sources_of, use_fast_math, weight_behind
 
 TOLERANCE = 0.05
 NARROWEST, FEWEST_ROWS = 64, 32
@@ -25,7 +25,7 @@ SAFE_SUM = torch.finfo(torch.float16).max / 2  # later steps have other values
 
 
 def plan(graph: fx.Graph, is_block: bool, measurements: Measurements) -> Plan | None:
-    large = _large_layers(graph, (PRODUCTS, CONVOLUTIONS))
+    large = _large_layers(graph, (MATMULS, CONVOLUTIONS))
     if not large:
         if is_block:
             return None
@@ -44,7 +44,7 @@ def _fitted(kinds: Collection[str], dtype: torch.dtype, graph: fx.Graph, values:
     if not layers:
         return Plan()
     weights = {weight_behind(each.args[1]) for each in layers}
-    positions = [position for position, node in enumerate(placeholders(graph)) if node in weights]
+    positions = [position for position, node in enumerate(sources_of(graph)) if node in weights]
     rewrite = Late(functools.partial(use_fast_math, weights=positions, kinds=kinds))
     return Plan(rewrite, TOLERANCE, identity=f"{kinds} {positions}", check=_refuse_overflow if can_overflow else None)
 
@@ -56,7 +56,7 @@ def _large_layers(graph: fx.Graph, kinds: Collection[str]) -> list[Any]:
 
 
 def _kind_of(layer: Any) -> str:
-    return CONVOLUTIONS if math.prod(spec(layer.args[1]).shape[2:]) > 1 else PRODUCTS
+    return CONVOLUTIONS if math.prod(spec(layer.args[1]).shape[2:]) > 1 else MATMULS
 
 
 def _is_large(layer: Any) -> bool:
