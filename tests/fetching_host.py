@@ -5,17 +5,16 @@ import torch
 from onediff_sd_webui.graph.nodes import add_call, calls, is_weight, spec
 from onediff_sd_webui.graph.ops import Kind, define
 
-HOST = getattr(Kind, "HOST", None)
 events = []
 
 
-@define(HOST)
+@define(Kind.HOST)
 def fetch_for_a_test(layer, *weights):
     events.append(("fetch", layer))
     return tuple(each.clone() for each in weights)
 
 
-@define(HOST)
+@define(Kind.HOST)
 def release_for_a_test(layer, fetched):
     events.append(("release", layer))
     for each in fetched:

@@ -1,6 +1,7 @@
 """Turns one torch call into one op with explicit arguments, or refuses it."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -51,13 +52,12 @@ def name_of(function: Any) -> str:
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, slice):
-        yield from tensors_in((value.start, value.stop, value.step))
-    elif isinstance(value, (tuple, list, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
+    """No generator, since Python drops a Ctrl-C that arrives while it closes an unfinished one."""
+    if isinstance(value, slice):
+        value = value.start, value.stop, value.step
+    if isinstance(value, (tuple, list, dict)):
+        return itertools.chain.from_iterable(map(tensors_in, value.values() if isinstance(value, dict) else value))
+    return iter((value,) if isinstance(value, Tensor) else ())
 
 
 def reads_metadata(function: Any, result: Any) -> bool:

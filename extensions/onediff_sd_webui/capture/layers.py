@@ -22,7 +22,8 @@ class LayerRecorder:
     """Takes over the calls of those layers on the recording's thread, from `start` to `stop`."""
 
     def __init__(self, guards: Guards, recorder: Recorder, observer: Observer, loras: LoraCollector) -> None:
-        self.called_whole: dict[nn.Module, str] = {}  # with the causes
+        self._whole_calls: dict[str, str] = {}
+        self._paths = {module: path for path, module in guards.snapshot.modules}
         self._recorder, self._observer, self._loras = recorder, observer, loras
         self._vouched = dict(guards.snapshot.vouched)
         self._taken = [layer for layer in self._vouched if _CALL not in vars(layer)]
@@ -37,6 +38,11 @@ class LayerRecorder:
             vars(layer).pop(_CALL, None)
         self._taken = []
 
+    def take_whole_calls(self) -> dict[str, str]:
+        """The layers that have become single nodes since this was last asked: the causes, by path."""
+        taken, self._whole_calls = self._whole_calls, {}
+        return taken
+
     def _on_call(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         recorder, vouched = self._recorder, self._vouched[layer]
         call = functools.partial(_call_directly, layer)
@@ -48,7 +54,7 @@ class LayerRecorder:
             is_packed = vouched.way is Way.CALL or sum(each in self._vouched for each in layer.modules()) > 1
             plain = None if is_packed or kwargs or len(args) != 1 else self._loras.plain_call(layer, args[0])
             if plain is None:
-                self.called_whole[layer] = PACKED if is_packed else _UNMERGED
+                self._whole_calls[self._paths[layer]] = PACKED if is_packed else _UNMERGED
                 return recorder.call_host(call, args, kwargs)
             return recorder.record_as(*plain, functools.partial(call, *args))
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..graph.nodes import PROMPT
+from ..graph.nodes import PROMPT, Unsettled
 from .guards import Guards
 from .host import Host, Trust, is_library, package_of
 from .low_rank import uses_strengths
@@ -55,7 +55,7 @@ class Observer:
         self._unseen_until: FrameType | None = None
         self._attention_frame: FrameType | None = None
         self._previous: Any = sys.getprofile()
-        self._chained = self._previous if callable(self._previous) else None
+        self._chained: Any = self._previous if callable(self._previous) else None
         self._is_on = False
 
     def start(self) -> None:
@@ -71,7 +71,7 @@ class Observer:
             self._previous.enable()
         self._is_on, self._unseen_until, self._attention_frame = False, None, None
         if was_replaced:
-            self._recorder.note_refusal("a profiler took over while it was being recorded")
+            self._recorder.note_refusal(Unsettled("a profiler took over while it was being recorded"))
 
     @contextlib.contextmanager
     def looking_away(self) -> Iterator[None]:

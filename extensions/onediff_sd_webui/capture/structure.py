@@ -74,7 +74,7 @@ def _outline(value: Any, tensors: dict[int, tuple[int, Tensor]], objects: list[A
     return kind, keys, tuple([_outline(item, tensors, objects, depth + 1) for item in items])
 
 
-def is_plain_class(kind: type) -> bool:
+def is_plain_class(kind: Any) -> bool:
     """Whether the attributes are all that its objects hold."""
     own = kind.__mro__[:-1]
     is_bare = all(not is_library(each.__module__) and "__slots__" not in vars(each) for each in own)

@@ -11,10 +11,9 @@ from typing import Any
 from torch import fx
 
 from ..graph.nodes import Spec
-from ..graph.ops import Op
+from ..graph.ops import Kind, Op
 from ..kernels.plans import PLANNED_OPS, PlannedCall
 from ..kernels.tracing import VIEWS
-from ..passes.host_calls import calls_the_host
 from .steps import Slot, Step, generate
 
 _VIEWS = {name.strip("_") for name in VIEWS} | {"reshape"}
@@ -27,7 +26,7 @@ def fold_views(steps: Sequence[Step], results: Collection[Slot], specs: Sequence
     host_calls, host_calls_before = 0, {}
     for step in steps:
         host_calls_before[step.slot] = host_calls
-        host_calls += isinstance(step.op, Op) and calls_the_host(step.op)
+        host_calls += isinstance(step.op, Op) and step.op.kind is Kind.HOST
         if _is_a_view(step, views):
             views.add(step.slot)
         for slot in step.reads:

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
-from ..graph.nodes import is_call, op_of, spec
+from ..graph.nodes import calls_host, is_call, spec
 from ..graph.ops import Kind, Op
-from ..passes.host_calls import calls_the_host
 from .routine import Layouts as Layouts
 from .routine import Routine as Routine
 from .routine import bytes_of
@@ -49,7 +48,7 @@ def _one_way(stages: Stages, shares_halves: bool) -> Iterator[list[fx.Node]]:
     choices = {node: node.args for node in stages.body if is_call(node, "either")}
     for node, (_, half, whole) in choices.items():
         node.args = (True, half, None) if shares_halves else (False, None, whole)
-    needed = {*stages.results, *(node for node in stages.body if calls_the_host(op_of(node)))}
+    needed = {*stages.results, *(node for node in stages.body if calls_host(node))}
     for node in reversed(stages.body):
         if node in needed:
             needed.update(node.all_input_nodes)
@@ -116,6 +115,6 @@ def _spoils_a_capture(node: Any) -> bool:
     if is_call(node, "host_attention"):
         return not node.args[3]
     if node.target.kind is not Kind.INDEX:
-        return is_call(node, "tensor") or calls_the_host(node.target)
+        return is_call(node, "tensor") or calls_host(node)
     index = node.args[1] if len(node.args) > 1 else ()
     return any(isinstance(part, (list, tuple)) for part in (index if isinstance(index, tuple) else [index]))

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from ..graph.nodes import LATENTS, TIMESTEP, Spec, add_call, calls, input_for, is_call, is_weight, placeholders, spec
+from ..graph.nodes import LATENTS, TIMESTEP, Spec, add_call, input_for, is_call, is_weight, placeholders, spec
 from ..graph.ops import Kind
 from ..kernels.halves import either, first_half, halves_are_equal
 
@@ -16,7 +16,7 @@ _EVERYTHING = slice(None)
 
 def share_halves(graph: fx.Graph) -> None:
     latents, timestep = input_for(graph, LATENTS), input_for(graph, TIMESTEP)
-    if latents is None or len(spec(latents).shape) != 4 or not _has_halves(latents) or any(calls(graph, "host_call")):
+    if latents is None or len(spec(latents).shape) != 4 or not _has_halves(latents):
         return
     timesteps = [timestep] if timestep and spec(timestep).shape == spec(latents).shape[:1] else []
     twins = _twins(graph, {latents, *timesteps})

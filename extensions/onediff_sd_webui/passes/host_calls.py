@@ -9,21 +9,12 @@ from typing import Any
 
 from torch import fx
 
-from ..graph.nodes import Ineligible, add_call, bypass, is_call, op_of, spec
+from ..graph.nodes import Ineligible, add_call, bypass, calls_host, is_call, op_of, spec
 from ..graph.ops import Kind, Op
-
-_PURE_KINDS = frozenset(
-    {Kind.POINTWISE, Kind.PRODUCT, Kind.COMPUTE, Kind.UNARY, Kind.LAYOUT, Kind.INDEX, Kind.FACTORY, Kind.DERIVED}
-)
-
-
-def calls_the_host(op: Op | None) -> bool:
-    """Any kind of op that is not known to be pure does."""
-    return op is not None and op.kind not in _PURE_KINDS
 
 
 def host_calls_in(graph: fx.Graph) -> list[fx.Node]:
-    return [node for node in graph.nodes if calls_the_host(op_of(node))]
+    return [node for node in graph.nodes if calls_host(node)]
 
 
 def fuse(last: fx.Node, op: Op, /, *args: Any) -> fx.Node | None:
@@ -53,7 +44,7 @@ def insertion_point(last: fx.Node, *values: Any) -> fx.Node | None:
         node = node.prev
         unread.difference_update((node, *_fetches_read_by(node)))
         has_passed_a_value |= node in given
-        if unread and calls_the_host(op_of(node)):
+        if unread and calls_host(node):
             if has_passed_a_value:
                 return None
             point = node
@@ -65,7 +56,7 @@ def last_reads(graph: fx.Graph) -> dict[fx.Node, int]:
     found: dict[fx.Node, int] = {}
     host_calls = 0
     for node in graph.nodes:
-        host_calls += calls_the_host(op_of(node))
+        host_calls += calls_host(node)
         if host_calls:
             found.update(dict.fromkeys(_fetches_read_by(node), host_calls))
     return found
@@ -78,7 +69,7 @@ def refuse_later_reads(graph: fx.Graph, before: dict[fx.Node, int]) -> None:
 
 
 def _fetches_read_by(node: fx.Node) -> Iterator[fx.Node]:
-    if not calls_the_host(op_of(node)) and not _may_be_a_view(node):
+    if not calls_host(node) and not _may_be_a_view(node):
         yield from filter(None, map(fetch_behind, node.all_input_nodes))
 
 
@@ -86,7 +77,7 @@ def fetch_behind(node: fx.Node) -> fx.Node | None:
     """The call of the host's whose result this is, or may be a view of."""
     while _may_be_a_view(node):
         node = node.all_input_nodes[0]
-    return node if calls_the_host(op_of(node)) else None
+    return node if calls_host(node) else None
 
 
 def _may_be_a_view(node: fx.Node) -> bool:

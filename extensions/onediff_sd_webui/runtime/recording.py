@@ -184,13 +184,10 @@ class Recording:
             raise Unsettled("one of its inputs is also one of its weights")
         if not job.memory.derived.model_bytes:  # a function's
             job.memory.derived.fit_to(self._reachable)
-        name, whole_calls = f"{call.region} {len(self._executables)}", self._layers.called_whole
+        name = f"{call.region} {len(self._executables)}"
         if not updates:
             job.memory.merged.pop(name, None)
-        paths = {
-            f"{call.region}.{path}": whole_calls[x] for path, x in whole_calls and snapshot.modules if x in whole_calls
-        }  # type: ignore[union-attr]
-        whole_calls.clear()
+        paths = {f"{call.region}.{path}": cause for path, cause in self._layers.take_whole_calls().items()}
         is_nested = call.scope is not Scope.MODEL
         functions, is_part = recorded.host_functions, is_nested or not is_whole
         binding = Binding(call.region, name, recorded.weight_slots, updates, functions, paths, is_part, is_nested)

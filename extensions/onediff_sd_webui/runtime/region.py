@@ -39,6 +39,7 @@ from .timing import Timing
 
 MAX_UNUSED_BRANCHES = 8  # as when a step's number is read
 EAGER_CALLS_AFTER_A_FAILURE = 8
+_EVER_NEW = "a plain argument takes a new value on every call; pass it as a tensor"
 
 
 class Found(NamedTuple):
@@ -53,8 +54,10 @@ class Found(NamedTuple):
 class Region(StandIn):
     """Sends each call one of four ways: along a route, to be recorded, to its layers' regions, or to eager."""
 
-    __slots__ = ("_backoff", "_changes_seen", "_divide", "_division", "_guards", "_lock", "_met_a_nan", "_outcomes")
-    __slots__ += ("_patches", "job", "name", "scope")  # type: ignore[assignment]
+    __slots__ = (
+        *("_backoff", "_changes_seen", "_divide", "_division", "_guards", "_lock", "_met_a_nan", "_outcomes"),
+        *("_patches", "job", "name", "scope"),
+    )
 
     def __init__(
         self,
@@ -203,12 +206,7 @@ class Region(StandIn):
         self, job: Job, guards: Guards, signature: Signature, call: RegionCall
     ) -> Ineligible | None:
         if len(unused := self._outcomes.never_reused_like(signature)) >= MAX_NEVER_REUSED:
-            is_divided = isinstance(unused[-1], Patched)
-            raise (
-                unused[-1]
-                if is_divided
-                else Ineligible("a plain argument takes a new value on every call; pass it as a tensor")
-            )  # type: ignore[misc]
+            return unused[-1] if isinstance(unused[-1], Patched) else Ineligible(_EVER_NEW)
         if self._met_a_nan and any(bool(each.isnan().any()) for each in call.inputs):
             raise NotFinite(NOT_FINITE)
         guards.refuse_patches()

@@ -9,8 +9,7 @@ from typing import Any
 
 from ..capture.record import Recorder
 from ..capture.structure import empty_in, flatten
-from ..capture.values import INPUT
-from ..graph.nodes import Ineligible
+from ..graph.nodes import INPUT, Ineligible
 from .breaks import hand_back
 from .routes import Answer, Halt
 

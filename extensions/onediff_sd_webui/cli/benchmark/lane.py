@@ -21,6 +21,7 @@ from ...reporting import stats
 from ...runtime.job import Settings
 from ...runtime.model import CompiledModel
 from ...runtime.region import Region
+from ...runtime.routes import Route
 from ...samples.full_size import VAE, Part
 from . import floor, peers
 from .plan import DTYPES, ENGINES, EXPORTERS, IMAGE, INDUCTOR, MODES, UNBUILT, Plan
