@@ -8,7 +8,7 @@ from torch import nn
 
 from helpers import counting, error
 from onediff_sd_webui.cache.graphs import Graphs
-from onediff_sd_webui.capture.guards import PACKED
+from onediff_sd_webui.capture.vouched import PACKED
 from onediff_sd_webui.hosts.patchers.host import PatchedModels
 from onediff_sd_webui.hosts.summary import in_words
 from onediff_sd_webui.runtime.job import Report, Settings

@@ -28,7 +28,9 @@ class StandIn:
         return forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.__wrapped__(*args, **kwargs)
+        if self.function is not None:
+            return self.function(*args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)  # type: ignore[union-attr]  # Dynamo can trace this
 
     def shallow_copy_in(self, caller: FrameType) -> nn.Module | None:
         """The calling module, if it got this with the original's attributes, as `DataParallel`'s replicas do."""

@@ -16,6 +16,7 @@ from .host import Host, Trust, package_of
 from .vouched import HOOK_TABLES, Way
 
 UNDER_TORCH_COMPILE = "torch.compile runs it"
+_REPLACED = "its forward was replaced"
 _FETCHED_AS_A_WHOLE = "its weights are fetched a block at a time"
 
 
@@ -51,8 +52,7 @@ class PatchFinder:
         if found := {path: cause for path, check in checks.items() if (cause := check())}:
             told = {path: cause for path, cause in found.items() if cause != _FETCHED_AS_A_WHOLE}
             path, cause = next(iter((told or found).items()))
-            check = checks[path]
-            raise Patched(cause, told, lambda: check() is not None)
+            raise Patched(cause, told, _quickly(dict(modules)[path], checks[path], cause))
 
     def note(self, module: nn.Module, cause: str, caller: types.FrameType) -> None:
         """Foreign code ran in it. It counts as patched until something around that call is replaced."""
@@ -93,7 +93,7 @@ class PatchFinder:
         if name == "forward" and (vouched := host.vouch_for(module)):
             return _FETCHED_AS_A_WHOLE if vouched.way is Way.AROUND else None
         is_idle = host.wraps_without_effect(module, own)
-        return None if is_idle else f"its forward was replaced ({describe_callable(host, own)})"
+        return None if is_idle else f"{_REPLACED} ({describe_callable(host, own)})"
 
     def _surroundings(self, module: nn.Module, code: types.CodeType, namespace: dict[str, Any]) -> list[Any]:
         """The kinds of callable that the module and its class hold, and that the code names."""
@@ -106,6 +106,13 @@ class PatchFinder:
                 held.append(inspect.getattr_static(held[-1], name, None))
         callables = map(innermost, filter(callable, held))
         return [self._host.token(), *(getattr(each, "__code__", type(each)) for each in callables)]
+
+
+def _quickly(module: nn.Module, find_cause: Callable[[], str | None], cause: str) -> Callable[[], bool]:
+    """Whether the patch persists. Most are a replaced `forward`, and a divided region asks on every call."""
+    attributes, forward = vars(module), vars(module).get("forward")
+    is_that = cause.startswith(_REPLACED) and forward is not None and "_forward" not in attributes
+    return lambda: (is_that and attributes.get("forward") is forward) or find_cause() is not None
 
 
 def packages_of(modules: Iterable[nn.Module]) -> set[str]:

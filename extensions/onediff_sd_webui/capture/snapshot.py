@@ -133,11 +133,9 @@ class Snapshot:
             self.watchlist.watch_entry(defaults, name, value)
         self.fingerprint.append(tuple(map(id, (function, *editable_parts(function), *defaults.values()))))
 
-    def _watch_table(self, table: Any, unread: Collection[str] = ()) -> dict[str, Any]:
-        copy = {name: _ANYTHING if name in unread or isinstance(item, Tensor) else item for name, item in table.items()}
+    def _watch_table(self, table: Any, copy: dict[str, Any]) -> None:
         self.watchlist.watch_table(table, copy)
         self._compared[id(table)] = table
-        return copy
 
     def _items(self, container: Any, keys: Iterable[Any], path: str) -> list[_Entry]:
         entries = [(container, key, f"{path}.{key}" if path else str(key)) for key in keys]
@@ -214,7 +212,7 @@ class Snapshot:
             unread |= {name for name in attributes.keys() - skipped if type(attributes[name]) not in PLAIN_TYPES}
 
         hooks = () if is_root else HOOK_TABLES
-        copy = self._watch_table(attributes, unread)
+        self._watch_table(attributes, copy := _copy_of(attributes, unread))
         copy.update({name: dict(attributes[name]) or _EMPTY for name in ("_modules", *hooks)})
         copy.update({name: _EMPTY for name in TENSOR_TABLES if not attributes[name]})
         self._compared[id(attributes["_modules"])] = attributes["_modules"]
@@ -233,7 +231,10 @@ class Snapshot:
             return
         if issubclass(kind, nn.Module):
             self.packages.add(package_of(kind.__module__))
-        self._watch_table(members := vars(kind))
+        members, shared = vars(kind), _copies_of_members(kind)  # type: ignore[arg-type]
+        if shared != [members]:
+            shared[:] = [_copy_of(members)]
+        self._watch_table(members, shared[0])
         for name, member in members.items():
             if type(member) is types.FunctionType and id(member.__code__) not in self._code_that_ran:
                 self._idle_methods.setdefault(id(member.__code__), []).append(((member,), 0, name))
@@ -263,6 +264,16 @@ class Snapshot:
         self.watchlist.watch_size(vars(function))
         yield from self._items(vars(function), list(vars(function)), function.__name__)
         yield from self._items((function.__defaults__, function.__kwdefaults__), range(2), function.__name__)
+
+
+def _copy_of(table: Any, unread: Collection[str] = ()) -> dict[str, Any]:
+    return {name: _ANYTHING if name in unread or isinstance(item, Tensor) else item for name, item in table.items()}
+
+
+@functools.lru_cache(maxsize=256)
+def _copies_of_members(kind: type) -> list[dict[str, Any]]:
+    """Holds the latest. All regions compare a class with the same copy, which then stays in the processor's cache."""
+    return []
 
 
 @functools.lru_cache(maxsize=1024)

@@ -5,7 +5,7 @@ import dataclasses
 import enum
 import numbers
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -32,6 +32,13 @@ def flatten(value: Any, objects: list[Any] | None = None) -> tuple[list[Tensor],
     tensors: dict[int, tuple[int, Tensor]] = {}
     outline = _outline(value, tensors, objects, 0)
     return [tensor for _, tensor in tensors.values()], outline
+
+
+def flatten_call(args: tuple[Any, ...], kwargs: dict[str, Any], objects: list[Any]) -> tuple[list[Tensor], Outline]:
+    """For an outline that is only compared. It has fewer levels than that of the pair."""
+    tensors: dict[int, tuple[int, Tensor]] = {}
+    outlines = [_outline(each, tensors, objects, 0) for each in (*args, *kwargs.values())]
+    return [tensor for _, tensor in tensors.values()], (*kwargs, *outlines)
 
 
 def _outline(value: Any, tensors: dict[int, tuple[int, Tensor]], objects: list[Any] | None, depth: int) -> Outline:
@@ -103,9 +110,9 @@ def rebuild(outline: Outline, tensors: Sequence[Tensor], objects: Sequence[Any] 
         kind, content = outline
         return tensors[content] if kind is _TENSOR else objects[content[0]] if kind is _OPAQUE else content
     kind, keys, outlines = outline
-    items: Iterator[Any] = (rebuild(each, tensors, objects) for each in outlines)
+    items = [rebuild(each, tensors, objects) for each in outlines]
     if keys is None:
-        return kind(*items) if kind is slice or hasattr(kind, "_fields") else kind(list(items))
+        return kind(*items) if kind is slice or hasattr(kind, "_fields") else kind(items)
     pairs = dict(zip(keys, items, strict=True))
     return kind(pairs) if kind in (dict, collections.OrderedDict) else kind(**pairs)
 

@@ -64,7 +64,7 @@ class Handover:
 
     def apply(self, slots: dict[int, Tensor], results: Sequence[Tensor]) -> None:
         slots.update(enumerate(results, self.first))
-        for slot, view in enumerate(self.views, self.first + len(results)):
+        for slot, view in enumerate(self.views, self.first + len(results)) if self.views else ():
             slots[slot] = view.of(slots[view.base])
         for slot in self.dropped:
             slots.pop(slot, None)

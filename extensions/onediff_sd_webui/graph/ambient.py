@@ -10,10 +10,13 @@ from typing import Any, NamedTuple
 import torch
 
 if hasattr(torch, "get_autocast_dtype"):  # from torch 2.4
+    _HAS_MPS = torch.backends.mps.is_built()
     _AUTOCAST_KINDS = list(filter(torch.amp.autocast_mode.is_autocast_available, ("cuda", "cpu", "mps", "xpu")))
 
     def autocast_state() -> dict[str, torch.dtype]:
         """The low precision of each device type on which autocast is on."""
+        if not (torch._C._is_any_autocast_enabled() or _HAS_MPS):  # which that function overlooks
+            return {}
         return {kind: torch.get_autocast_dtype(kind) for kind in filter(torch.is_autocast_enabled, _AUTOCAST_KINDS)}
 
 else:

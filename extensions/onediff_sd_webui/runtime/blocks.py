@@ -11,7 +11,7 @@ from ..capture.patches import UNDER_TORCH_COMPILE, Patched
 from ..graph.nodes import TIMESTEP
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-_SMALLEST_WEIGHT = 1 << 11  # elements; a smaller layer takes less time than its guards
+_SMALLEST_WEIGHT = 1 << 13  # elements; in a block, a smaller layer takes less time than its guards
 Paths = Iterator[tuple[str, nn.Module]]
 
 
@@ -31,7 +31,7 @@ def layers_in(
     is_wrapped: Callable[[nn.Module], object],
     takes_single_layers: Callable[[nn.Module], bool],
     prefix: str = "",
-    is_in_a_wrapper: bool = False,
+    is_nested: bool = False,
 ) -> Paths:
     """All that is worth a region in a divided module, at any depth, since other code may call any of it.
 
@@ -42,12 +42,12 @@ def layers_in(
         if (child in blocks and not is_foreign) or is_lora_layer(child) or (vouched and not child._modules):
             continue
         if isinstance(child, (nn.Linear, nn.Conv2d, nn.Conv3d)):
-            is_worth = takes_single_layers(child) and not (is_in_a_wrapper and child.weight.numel() < _SMALLEST_WEIGHT)
+            is_worth = takes_single_layers(child) and not (is_nested and child.weight.numel() < _SMALLEST_WEIGHT)
         else:
             is_worth = _does_several_things(child) and not any(each in blocks for each in child.modules())
         if is_worth and not is_foreign:
             yield prefix + name, child
-        inside = f"{prefix}{name}.", is_in_a_wrapper or is_foreign
+        inside = f"{prefix}{name}.", is_nested or is_foreign
         yield from layers_in(child, blocks, host, is_wrapped, takes_single_layers, *inside)
 
 

@@ -8,9 +8,11 @@ from torch import Tensor, fx
 
 from ..cache import machine
 from ..cache.memos import Memo
+from ..cache.store import make_key
 from ..capture.record import RecordedPiece
 from ..engines.base import Engine, Runner, Task
 from ..engines.diagnosis import EngineFailure, cause_of, is_the_machines_fault
+from ..engines.program import Program
 from ..engines.registry import ENGINES, REPLAY
 from ..graph import serialise
 from ..graph.nodes import Ineligible, Unsettled, main_device, results_of
@@ -22,7 +24,7 @@ from .attention import choose_ways
 from .choose import Choice
 from .executable import Binding, Executable, Shortcut, Verified
 from .job import Job
-from .refusals import NOT_FINITE, NotFinite
+from .refusals import NOT_FINITE, Inexact, NotFinite
 from .verify import can_verify, tolerance_for, verify
 
 
@@ -37,12 +39,23 @@ class PieceCompiler:
 
     def compile(self) -> Verified:
         functions, inputs = self._piece.host_functions, [*self._piece.inputs, *self.numbers]
+        given = self._piece.graph, self._binding, inputs
         try:
-            executable, outputs = functions.lend_to(self._with_modes, self._piece.graph, self._binding, inputs)
-        except Ineligible as reason:
-            # A host may hand over other values once a weight has become resident.
-            raise (Unsettled(reason) if functions.callees and type(reason) is Ineligible else reason) from None
+            executable, outputs = functions.lend_to(self._with_modes, *given)
+        except Inexact as reason:
+            executable, outputs = self._as_recorded(*given, reason)
         return Verified(executable, executable(self._job, inputs, self._reachable, outputs))
+
+    def _as_recorded(self, graph: fx.Graph, binding: Binding, inputs: list[Tensor], reason: Inexact) -> Verified:
+        """On eager's own kernels. They may be the inexact ones, as torch's GroupNorm is for an image of one colour."""
+        runner = ENGINES[REPLAY].prepare(Program(graph))
+        try:
+            found = self._verified(binding, inputs, tolerance_for(graph), runner, REPLAY, make_key("as recorded"), "")
+        except Inexact:
+            # A host may hand over other values once a weight has become resident.
+            raise (Unsettled(reason) if binding.host_functions.callees else reason) from None
+        found.executable.notices = [f"{binding.region} runs on torch's own kernels, because with ours {reason}"]
+        return found
 
     def _with_modes(self, graph: fx.Graph, binding: Binding, inputs: list[Tensor]) -> Verified:
         plans = self._plans(graph)

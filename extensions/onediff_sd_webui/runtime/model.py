@@ -173,6 +173,9 @@ class CompiledModel:
         with self._lock:
             self._divided.add(region.module)
             self._attach_layers(region.module, region.name)
+            taken = (each for each in region.module.modules() if vars(each).get("_compiled_call_impl"))
+            for inner in {each for module in taken for each in module.modules()} & self._regions.keys():
+                self._detach(self._regions[inner])  # torch.compile must meet only the model's own code
 
     def _attach_layers(self, module: nn.Module, name: str) -> list[nn.Module]:
         job = self.latest
@@ -183,7 +186,10 @@ class CompiledModel:
             rewrites = len(job.settings.modes) > job.skips_steps
             return type(layer.weight) is nn.Parameter and (layer.weight.is_cpu or rewrites)
 
-        layers = dict(layers_in(module, self._blocks, self.host, self.why_left_alone, gains_alone, f"{name}."))
+        is_nested = module is not self.module
+        layers = dict(
+            layers_in(module, self._blocks, self.host, self.why_left_alone, gains_alone, f"{name}.", is_nested)
+        )
         for path, layer in layers.items():
             self._attach(self._region_for(layer, path, Scope.LAYER))
         return list(layers.values())

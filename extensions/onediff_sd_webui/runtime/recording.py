@@ -21,7 +21,7 @@ from ..capture.layers import LayerRecorder
 from ..capture.low_rank import LoraCollector
 from ..capture.observer import Observer
 from ..capture.record import RecordedPiece, Recorder
-from ..capture.structure import flatten, layouts_of, rebuild
+from ..capture.structure import flatten, flatten_call, layouts_of, rebuild
 from ..graph.ambient import Ambient
 from ..graph.nodes import Ineligible, Unsettled, results_of
 from ..reporting import count
@@ -126,7 +126,9 @@ class Recording:
         if has_breaks and not {*map(id, (*call.inputs, *results))}.issuperset(map(id, recorder.slots.alive().values())):
             raise Ineligible("it keeps a tensor from before a graph break")  # which resuming could not make again
         piece, outputs = self._piece(last, is_whole=not has_breaks)
-        piece.result, piece.result_slots = outline, list(map(recorder.slots.find, results))  # type: ignore[arg-type]
+        _, _, (piece.result, piece.edits) = outline
+        piece.edits = piece.edits if edits else None
+        piece.result_slots = list(map(recorder.slots.find, results))  # type: ignore[arg-type]
         result = piece.answer(call, fill(recorder, last, outputs))
         for earlier, form in reversed(self._cutter.pieces):
             earlier.branches[form], piece = piece, earlier
@@ -156,7 +158,7 @@ class Recording:
         call, edits = self._call, self._containers.edits(may_drop_tensors=self._call.scope is not Scope.MODEL)
         self._containers.undo(edits)
         try:
-            inputs, outline = flatten((call.args, call.kwargs), [])
+            inputs, outline = flatten_call(call.args, call.kwargs, [])
         finally:
             self._containers.apply(edits)
         if outline != call.outline or not all(map(operator.is_, inputs, call.inputs)):

@@ -15,6 +15,10 @@ class NotFinite(Unsettled):
     """It says nothing about the next call whose inputs are sound."""
 
 
+class Inexact(Ineligible):
+    """A graph's result is further from eager's than rounding explains."""
+
+
 def as_refusal(error: Exception) -> Ineligible:
     """A reason without the traceback, whose frames would keep a step's tensors alive."""
     if isinstance(error, Ineligible):

@@ -18,7 +18,7 @@ from ..capture.forwards import StandIn, is_own_forward
 from ..capture.guards import Guards, refuse_gradients
 from ..capture.observer import SETS_STRENGTHS, innermost_layer
 from ..capture.patches import Patched, PatchFinder, innermost
-from ..capture.structure import flatten, layouts_of
+from ..capture.structure import flatten_call, layouts_of
 from ..capture.unused import without_unused
 from ..capture.vouched import ChangedForm
 from ..engines.diagnosis import EngineFailure
@@ -80,7 +80,7 @@ class Region(StandIn):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_traced_by_dynamo():
-            return self.__wrapped__(*args, **kwargs)
+            return super().__call__(*args, **kwargs)
         if (copy := self.shallow_copy_in(sys._getframe(1))) is not None:
             return type(copy).forward(copy, *args, **kwargs)
         job = self.job
@@ -114,8 +114,9 @@ class Region(StandIn):
             self._changes_seen = guards.changes
             self._outcomes.drop_all()
             self._backoff.strike(Ineligible("its attributes keep changing from call to call"), 1, guards.reading)
-        args, kwargs = given = without_unused(self.__wrapped__, *given)
-        inputs, outline = flatten(given, objects := list[Any]())
+        args, kwargs = without_unused(self.__wrapped__, *given)
+        objects: list[Any] = []
+        inputs, outline = flatten_call(args, kwargs, objects)
         if objects:
             guards.watch_arguments(objects)
         refuse_gradients(inputs, reachable)

@@ -91,14 +91,15 @@ class Piece:
     graph_break: GraphBreak | None = None
     next_slot: int = 0  # the first for the tensors that the break gives
     branches: dict[Hashable, Piece] = field(default_factory=dict)  # by the form of the break's answer
-    result: Outline = None  # in the last piece: of the call's result and its edits
+    result: Outline = None  # these two in the last piece: of the call's result, and of its edits to its arguments
+    edits: Outline = None
     result_slots: Sequence[int] = ()
 
     def answer(self, call: RegionCall, slots: Mapping[int, Tensor]) -> Any:
-        result, edits = rebuild(self.result, list(map(slots.__getitem__, self.result_slots)))
-        if edits:
-            Containers(call.args, call.kwargs).apply(edits)
-        return result
+        tensors = [slots[slot] for slot in self.result_slots]
+        if self.edits:
+            Containers(call.args, call.kwargs).apply(rebuild(self.edits, tensors))
+        return rebuild(self.result, tensors)
 
 
 class Halt(NamedTuple):

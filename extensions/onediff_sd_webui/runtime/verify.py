@@ -7,6 +7,7 @@ from torch import Tensor, fx
 
 from ..graph.nodes import Ineligible, Spec
 from ..kernels.accuracy import relative_error
+from .refusals import Inexact
 
 # Relative error. Each is several times what rounding alone gives in a whole UNet.
 _TOLERANCES = {torch.bfloat16: 6e-2, torch.float16: 1e-2, torch.float32: 1e-4, torch.float64: 1e-9}
@@ -33,4 +34,4 @@ def verify(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: floa
         is_inexact = wanted.is_floating_point() or wanted.is_complex()
         wide, allowed = torch.promote_types(wanted.dtype, torch.float64), tolerance if is_inexact else 0.0
         if (error := relative_error(got.cpu().to(wide), wanted.cpu().to(wide))) > allowed:
-            raise Ineligible(f"its graph's result differed from eager's by {error:.1e} (limit {allowed:.0e})")
+            raise Inexact(f"its graph's result differed from eager's by {error:.1e} (limit {allowed:.0e})")
