@@ -51,9 +51,14 @@ def counting():
 
 def by_graph(compiled, *args, **kwargs):
     """The call's result, which must have come from exactly one graph."""
+    return by_graphs(1, compiled, *args, **kwargs)
+
+
+def by_graphs(count, compiled, *args, **kwargs):
+    """Likewise, from this many: a divided region has one for each of its blocks and layers."""
     with counting() as moved:
         result = compiled(*args, **kwargs)
-    assert (moved.graph_calls, moved.eager_calls) == (1, 0), od.stats().notices[-1:]
+    assert (moved.graph_calls, moved.eager_calls) == (count, 0), od.stats().notices[-1:]
     return result
 
 
@@ -62,7 +67,7 @@ def report_of(compiled):
 
 
 def by_engine(name, compiled, *args):
-    """Likewise, and that graph must have run on this engine."""
+    """One graph must have run on this engine."""
     engines = report_of(compiled).engines
     engines.clear()
     result = by_graph(compiled, *args)

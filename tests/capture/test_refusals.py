@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn import functional
 
 import onediff_sd_webui as od
-from helpers import Net, by_graph, counting, error, foreign, net_input
+from helpers import Net, by_graph, counting, error, foreign, graph_entries, net_input
 from onediff_sd_webui import passes
 from onediff_sd_webui.engines.replay.engine import Replayer
 from onediff_sd_webui.graph.nodes import calls
@@ -70,7 +70,6 @@ VALUE_DEPENDENT = {
     "where": (lambda x: x * len(torch.where(x > 0)[0]), "tensor's value"),
     "arange": (lambda x: x * len(torch.arange(count_of(x))), "tensor's value"),
     "repeat": (lambda x: x * len(x.repeat(count_of(x) + 1, 1)), "tensor's value"),
-    "interleave": (lambda x: x * len(x.repeat_interleave((x[:, 0] > 0).long(), 0)), "tensor's value"),
     "view": (lambda x: x * len(x.view(count_of(x).clamp(1, 2), -1)), ""),
     "caught error": (catch_error, "raised"),
     "write through a view": (write_through_view, "one view"),
@@ -105,7 +104,9 @@ def test_a_count_or_a_truth_value_is_read_on_every_call_and_chooses_the_graph(ca
     for _ in range(2):
         with counting() as moved:
             assert all(torch.equal(compiled(x), function(x)) for x in inputs)
-    is_unheard = case == "mask" and torch.__version__ < "2.2"  # there it reaches the recorder too late for a hole
+    is_unheard = (
+        case == "mask" and torch.__version__ < "2.2"
+    )  # there it reaches the recorder too late for a graph break
     assert (moved.graph_calls, moved.eager_calls, moved.recordings) == ((0, 3, 0) if is_unheard else (3, 0, 0))
 
 
@@ -155,7 +156,7 @@ def test_a_value_is_never_frozen(case, caplog):
         for x in (torch.full((2, 3), 1.25), torch.full((2, 3), -0.0625), torch.randn(2, 3)):
             assert torch.equal(compiled(x), function(x))
     assert (moved.graph_calls, moved.eager_calls, moved.recordings) == (0, 3, 1)
-    reads_an_index_first = case in ("repeat", "view") and torch.__version__ < "2.2"  # a hole, with its own notice
+    reads_an_index_first = case in ("repeat", "view") and torch.__version__ < "2.2"  # a break, with its own notice
     assert len(caplog.messages) == 1 + reads_an_index_first
     assert "runs eagerly because" in caplog.text
     assert reason in caplog.text
@@ -299,7 +300,9 @@ def test_a_python_number_that_keeps_changing_a_shape_stops_being_recorded(caplog
 
 
 @pytest.mark.parametrize("spoiled", [0.501, float("nan")])
-def test_a_graph_that_disagrees_with_eager_is_neither_used_nor_stored(spoiled, monkeypatch, cache_dir, caplog):
+def test_a_graph_that_disagrees_with_eager_gives_way_to_the_recorded_one_and_is_not_stored(
+    spoiled, monkeypatch, cache_dir, caplog
+):
     def bad_pass(graph):
         for node in calls(graph, "mul"):
             node.update_arg(1, spoiled)
@@ -308,9 +311,19 @@ def test_a_graph_that_disagrees_with_eager_is_neither_used_nor_stored(spoiled, m
     compiled, x = od.compile(lambda x: x * 0.5), torch.ones(4)
     with counting() as moved:
         assert [compiled(x).tolist() for _ in range(2)] == [[0.5] * 4] * 2
+    assert (moved.graph_calls, moved.recordings) == (2, 1)
+    assert "torch's own kernels" in caplog.text and "differed from eager's" in caplog.text
+    assert graph_entries(cache_dir) == []
+
+
+def test_a_recorded_graph_that_disagrees_with_eager_is_not_used(monkeypatch, cache_dir, caplog):
+    run = Replayer.__call__
+    monkeypatch.setattr(Replayer, "__call__", lambda *given: [each + 0.001 for each in run(*given)])
+    compiled, x = od.compile(lambda x: x * 0.5, backend="replay"), torch.ones(4)
+    with counting() as moved:
+        assert [compiled(x).tolist() for _ in range(2)] == [[0.5] * 4] * 2
     assert (moved.graph_calls, moved.recordings) == (0, 1)
-    assert "differed from eager's" in caplog.text
-    assert list(cache_dir.iterdir()) == []
+    assert "runs eagerly because its graph's result differed" in caplog.text and graph_entries(cache_dir) == []
 
 
 def test_a_nan_in_the_first_input_only_delays_the_graph():

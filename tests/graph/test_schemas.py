@@ -31,13 +31,13 @@ def test_a_tagged_op_needs_no_entry(name):
     for _ in range(2):
         x = torch.randn(4, 8)
         assert torch.equal(by_graph(compiled, x), UNLISTED[name](x))
-    assert not report_of(compiled).holes
+    assert not report_of(compiled).breaks
 
 
 @pytest.mark.parametrize(
     "op", [lambda x: x.cummax(1).values, torch.linalg.inv, lambda x: functional.glu(x), torch.unique]
 )
-def test_any_other_op_is_a_hole(op, caplog):
+def test_any_other_op_is_a_graph_break(op, caplog):
     def around(x):
         return op(x.sin() * 2).cos() + 1
 
@@ -101,7 +101,7 @@ def test_sliced_and_classic_attention_and_freeu_are_one_graph(change):
     for _ in range(2):
         inputs = unet_inputs(16, 16)
         assert error(by_graph(unet, *inputs).sample, twin(*inputs).sample) < 2e-5
-    assert not report_of(unet).holes
+    assert not report_of(unet).breaks
 
 
 def test_a_write_to_a_slice_reaches_the_whole():

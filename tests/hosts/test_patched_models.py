@@ -57,13 +57,13 @@ class Model(nn.Module):
         return self.last(x.transpose(1, 2).flatten(2) if self.layout.get("skip_output_reshape") else x)
 
 
-def run(model, cache, **options):
+def run(model, cache, graphs=1, **options):
     """How far the counters moved, and the job's report."""
     given = torch.randn(1, 5, 8), torch.ones(1), {"cond_or_uncond": [0], **options}
     expected = model(*given)
     with counting() as moved, (CompiledModel.of(model) or CompiledModel(model, Here())).job(cache) as report:
         assert error(model(*given), expected) < 1e-5
-    assert (moved.graph_calls, moved.eager_calls) == (1, 0), report.notices
+    assert (moved.graph_calls, moved.eager_calls) == (graphs, 0), report.notices
     return moved, report
 
 
@@ -89,8 +89,8 @@ def test_a_patch_gets_each_calls_own_ids(cache):
     seen, model = [], Model()
     patches = {"middle_patch": [lambda x, options: seen.append(options["uuids"]) or x + len(options["uuids"])]}
     ids = [[uuid.uuid4()], [uuid.uuid4()]]
-    (first, report), (second, _) = (run(model, cache, patches=patches, uuids=each) for each in ids)
-    assert (first.recordings, second.recordings, seen) == (1, 0, [ids[0], ids[0], ids[1], ids[1]])
+    (first, report), (second, _) = (run(model, cache, 2, patches=patches, uuids=each) for each in ids)
+    assert (first.recordings, second.recordings, seen) == (2, 0, [ids[0], ids[0], ids[1], ids[1]])
     assert in_words(report) == "Sped up, except 1 layer that an extension changes."
 
 
@@ -113,7 +113,10 @@ def test_a_layer_that_merges_a_lora_on_each_call_is_left_to_do_so(cache):
         (
             Report(
                 sped_up={"UNet"},
-                patched=dict.fromkeys(range(16), r"it has a hook (f in extensions\cn\plugable_ipadapter.py)"),
+                patched=dict.fromkeys(
+                    ["UNet", *(f"UNet.{n}" for n in range(16))],
+                    r"it has a hook (f in extensions\cn\plugable_ipadapter.py)",
+                ),
             ),
             "Sped up, except 16 layers that IP-Adapter changes.",
         ),

@@ -268,8 +268,12 @@ def around_its_blocks(unet, scale=None):
     """As sd-webui-controlnet does."""
     forward = unet.forward
     unet.forward = lambda *given: forward(*given)
+
+    def scaled(self, x, *others):
+        return type(self).__base__.forward(self, x * scale, *others)
+
     if scale:
-        unet.output_blocks[-1].register_forward_pre_hook(lambda _, given: (given[0] * scale, *given[1:]))
+        unet.output_blocks[-1].__class__ = type("Scaling", (type(unet.output_blocks[-1]),), {"forward": scaled})
     return od.compile(unet, options=BALANCED)
 
 

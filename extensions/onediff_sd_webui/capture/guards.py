@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..graph.nodes import Ineligible
 from . import bytecode
 from .host import Host, Trust, package_of
+from .low_rank import STRENGTHS, is_lora_layer
 from .patches import PatchFinder, innermost
 from .snapshot import Attributes, Snapshot
 
@@ -52,6 +53,10 @@ class Guards:
     def calls_the_host(self) -> bool:
         return any(each.moves_weights for each in self.snapshot.vouched.values())
 
+    @property
+    def has_loras(self) -> bool:
+        return any(map(is_lora_layer, self.snapshot.vouched))
+
     def written_to(self) -> bool:
         """Whether a call left state behind. Here even an equal tensor in another's place counts."""
         changes, ids = self.changes, self.snapshot.watchlist.tensor_ids
@@ -71,6 +76,10 @@ class Guards:
             if id(each) in self.snapshot.visited and not isinstance(each, (types.FunctionType, torch.Generator)):
                 raise Ineligible(f"it is given a {type(each).__name__} that it also holds")
             self._add(type(each), functools.partial(self._add_class, type(each)))
+
+    def watch_strengths(self, layers: Iterable[nn.Module]) -> None:
+        for layer in layers:
+            self._add(layer, functools.partial(self._add_strengths, layer))
 
     def refuse_unrecordable(self, inputs: list[Tensor]) -> None:
         if self.snapshot.unwatchable:
@@ -106,6 +115,9 @@ class Guards:
         for addition in self._additions.values():
             addition()
         self._update_weights = self._host.weight_updater([module for _, module in snapshot.modules])
+
+    def _add_strengths(self, layer: nn.Module) -> None:
+        self.snapshot.add(Attributes(layer), STRENGTHS, STRENGTHS)
 
     def _add_class(self, kind: type) -> None:
         self.snapshot.add((kind,), 0, "")

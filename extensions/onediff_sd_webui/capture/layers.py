@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..graph.nodes import Ineligible
 from .guards import Guards
-from .low_rank import LoraCollector
+from .low_rank import LoraCollector, call_scaled, mergeable_adapters, with_loras
 from .observer import Observer
 from .record import Recorder
 from .structure import map_leaves
@@ -27,6 +28,7 @@ class LayerRecorder:
         self._recorder, self._observer, self._loras = recorder, observer, loras
         self._vouched = dict(guards.snapshot.vouched)
         self._taken = [layer for layer in self._vouched if _CALL not in vars(layer)]
+        self._factors: list[tuple[dict[str, float], dict[str, float]]] = []
         self._thread = threading.get_ident()
 
     def start(self) -> None:
@@ -37,6 +39,8 @@ class LayerRecorder:
         for layer in self._taken:
             vars(layer).pop(_CALL, None)
         self._taken = []
+        for later, factors in self._factors:
+            later.update(factors)
 
     def take_whole_calls(self) -> dict[str, str]:
         """The layers that have become single nodes since this was last asked: the causes, by path."""
@@ -51,12 +55,31 @@ class LayerRecorder:
         if vouched.way in (Way.CAST, Way.FETCH):
             return self._record_forward(layer, vouched, args, kwargs)
         with self._observer.looking_away():
-            is_packed = vouched.way is Way.CALL or sum(each in self._vouched for each in layer.modules()) > 1
-            plain = None if is_packed or kwargs or len(args) != 1 else self._loras.plain_call(layer, args[0])
-            if plain is None:
-                self._whole_calls[self._paths[layer]] = PACKED if is_packed else _UNMERGED
-                return recorder.call_host(call, args, kwargs)
-            return recorder.record_as(*plain, functools.partial(call, *args))
+            try:
+                record = recorder.unheard(self._way_to_record, layer, call, args, kwargs)
+            except Ineligible as reason:
+                recorder.refuse(reason)
+                record = functools.partial(call, *args, **kwargs)
+            return record()
+
+    def _way_to_record(self, layer: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[], Any]:
+        """For a layer that only the host can run, or one with LoRAs."""
+        inner = [each for each in layer.modules() if each in self._vouched and each is not layer]
+        is_packed = self._vouched[layer].way is Way.CALL or bool(inner)
+        is_simple = self._vouched[layer].way is Way.LORA and len(args) == 1 and not kwargs
+        if is_simple and not is_packed and (plain := self._loras.plain_call(layer, args[0])):
+            return functools.partial(self._recorder.record_as, *plain, functools.partial(call, *args))
+        # The model's own code has scaled the strengths for this call. In later ones, the node must.
+        factors, later = self._loras.factors(layer), dict[str, float]()
+        self._factors.append((later, factors))
+        base: Any = inner[0] if is_simple and inner == [layer.base_layer] else None
+        is_fetched = isinstance(base, nn.Linear) and self._vouched[base].way is Way.FETCH
+        if is_fetched and (adapters := mergeable_adapters(layer)) is not None:  # then a LoRA costs no compile
+            merging = functools.partial(_fetch_merged, self._vouched[base].fetch, layer, adapters, later)
+            return functools.partial(self._record_forward, base, self._vouched[base]._replace(fetch=merging), args, {})
+        self._whole_calls[self._paths[layer]] = PACKED if is_packed else _UNMERGED
+        scaled = functools.partial(call_scaled, layer, later, call) if factors else call
+        return functools.partial(self._recorder.call_host, scaled, args, kwargs)
 
     def _record_forward(self, layer: nn.Module, vouched: Vouched, args: Any, kwargs: Any) -> Any:
         if vouched.device is not None:
@@ -79,6 +102,12 @@ class LayerRecorder:
 
 def _call_directly(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(type(layer), _CALL)(layer, *args, **kwargs)
+
+
+def _fetch_merged(fetch: Any, layer: Any, adapters: list[str], factors: dict[str, float], base: Any) -> Any:
+    fetched = dict(zip(weights_of(base), fetch(base), strict=True))
+    fetched["weight"] = with_loras(fetched["weight"], layer, {name: factors.get(name, 1) for name in adapters})
+    return tuple(fetched.values())
 
 
 def _call_with(

@@ -18,14 +18,13 @@ from torch import nn
 from ..graph.nodes import PROMPT, Unsettled
 from .guards import Guards
 from .host import Host, Trust, is_library, package_of
-from .low_rank import uses_strengths
-from .patches import UNDER_TORCH_COMPILE
+from .low_rank import LoraCollector
+from .patches import FOREIGN_CODE, UNDER_TORCH_COMPILE
 from .record import LISTENER_CODE, Recorder
 
 # What these call (a lazily imported module, a log handler) is no part of the model.
 _ASIDES = ("importlib._bootstrap", "_frozen_importlib", "logging", "warnings", "_py_warnings")
 _COLLECTIVES = ("all_to_all", "barrier", "broadcast", "gather", "recv", "reduce", "scatter", "send")
-SETS_STRENGTHS = "it sets the strengths of its LoRAs"
 
 
 class _Action(enum.Enum):
@@ -44,11 +43,13 @@ class Observer:
         host: Host,
         guards: Guards,
         recorder: Recorder,
+        loras: LoraCollector,
         names_prompts: bool,
         on_foreign: Callable[[str, FrameType], None],
     ) -> None:
         self._parameters = {**host.parameters, PROMPT: host.prompt_parameters if names_prompts else ()}
         self._host, self._guards, self._recorder, self._on_foreign = host, guards, recorder, on_foreign
+        self._loras = loras
         self._actions: dict[int, tuple[CodeType, _Action]] = {
             id(code): (code, _Action.LOOK_AWAY) for code in LISTENER_CODE
         }
@@ -144,11 +145,10 @@ class Observer:
         elif name == "torch.nn.attention.flex_attention" and code.co_name == "flex_attention":
             self._on_foreign("it calls flex_attention, which torch.compile runs", frame)
         elif trust is Trust.FOREIGN:
-            self._on_foreign(f"other code runs in it ({self._host.describe(code, namespace)})", frame)
-        elif uses_strengths(code):
-            self._on_foreign(SETS_STRENGTHS, frame)
+            self._on_foreign(f"{FOREIGN_CODE} ({self._host.describe(code, namespace)})", frame)
         else:
             self._guards.watch_code(code, namespace, trust)
+            self._loras.note_code(code)
         return _Action.ATTENTION if self._is_on and self._host.is_attention(code) else _Action.NOTHING
 
 

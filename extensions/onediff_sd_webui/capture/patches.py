@@ -16,7 +16,8 @@ from .host import Host, Trust, package_of
 from .vouched import HOOK_TABLES, Way
 
 UNDER_TORCH_COMPILE = "torch.compile runs it"
-_REPLACED = "its forward was replaced"
+FOREIGN_CODE, _HOOKED, _REPLACED = "other code runs in it", "it has a hook", "its forward was replaced"
+WRAPPED = (_HOOKED, _REPLACED)  # the causes for which other code sees a layer's arguments and its result
 _FETCHED_AS_A_WHOLE = "its weights are fetched a block at a time"
 
 
@@ -68,7 +69,7 @@ class PatchFinder:
         for table in () if is_root else HOOK_TABLES:
             for hook in attributes[table].values():
                 if not host.hook_stays_within_the_call(hook):
-                    return f"it has a hook ({describe_callable(host, hook)})"
+                    return f"{_HOOKED} ({describe_callable(host, hook)})"
         if attributes.get("_compiled_call_impl") and not is_root:
             return UNDER_TORCH_COMPILE
         # Extensions replace the `_forward` behind ldm's checkpointing as often as `forward` itself.
@@ -87,7 +88,7 @@ class PatchFinder:
         if not isinstance(method, types.FunctionType):
             return None
         if host.trust(method.__code__, method.__globals__, packages) is Trust.FOREIGN:
-            return f"other code runs in it ({describe_callable(host, method)})"
+            return f"{FOREIGN_CODE} ({describe_callable(host, method)})"
         if own is None or (is_root and name == "forward") or is_own_forward(module, own, name):
             return None
         if name == "forward" and (vouched := host.vouch_for(module)):

@@ -153,7 +153,10 @@ class Recorder:
         values, self._values = self._values, Values(self.slots, self._find_weight)
         weight_slots = values.close(results)
         if input_for(values.graph, LATENTS) is None:
-            largest = sorted(inputs_of(values.graph), key=lambda node: (node.meta["role"] != INPUT, -spec(node).bytes))
+            largest = sorted(
+                (node for node in inputs_of(values.graph) if node.meta["role"] != PROMPT),
+                key=lambda node: (node.meta["role"] != INPUT, -spec(node).bytes),
+            )
             for node in [*self._without_role.values(), *largest][:1]:
                 node.meta["role"] = LATENTS
         functions, self._host_functions = self._host_functions, HostFunctions()

@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules import module as module_globals
 
-from ..capture.forwards import is_own_forward
 from ..capture.low_rank import is_lora_layer, state_of_loras
+from ..capture.patches import FOREIGN_CODE, WRAPPED, Patched, PatchFinder, packages_of
 from ..capture.structure import map_leaves
+from ..capture.vouched import has_own_forward
 from ..graph.ambient import another_tracer_is_active, is_traced_by_dynamo
 from ..graph.nodes import Ineligible
 from ..modes.base import ModelCall
@@ -24,10 +26,10 @@ from .region import Region
 
 
 @contextlib.contextmanager
-def directed(model: nn.Module, job: Job, regions: Mapping[nn.Module, Region]) -> Iterator[None]:
+def directed(model: nn.Module, job: Job, regions: Mapping[nn.Module, Region], patches: PatchFinder) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         for name in [name for name in job.settings.modes if MODES[name].spans_steps][:1]:
-            hook = _Hook(_Direction(model, job, name, regions))
+            hook = _Hook(_Direction(model, job, name, regions, patches))
             undo.enter_context(model.register_forward_pre_hook(hook, with_kwargs=True))
             # First, so that the other hooks get the finished result.
             undo.enter_context(model.register_forward_hook(hook, with_kwargs=True, always_call=True, prepend=True))
@@ -56,16 +58,22 @@ class _Hook:
 class _Direction:
     """Gives each call of the model a director, which may have stand-ins returned for some of its blocks."""
 
-    def __init__(self, model: nn.Module, job: Job, mode: str, regions: Mapping[nn.Module, Region]) -> None:
+    def __init__(
+        self, model: nn.Module, job: Job, mode: str, regions: Mapping[nn.Module, Region], patches: PatchFinder
+    ) -> None:
         self.model, self._job, self._mode, self._regions = model, job, mode, regions
-        self._changes = 0
-        inside = {each for _, block in blocks_in(model) for each in block.modules() if each is not block}
-        self._between_blocks = [each for each in model.modules() if each not in inside and each is not model]
+        self._patches, self._packages, self._changes = patches, packages_of(model.modules()), 0
+        blocks = {block for _, block in blocks_in(model)}
+        inside = {each for block in blocks for each in block.modules()} - blocks
+        # Each module that would meet a stand-in, with the patches that would then see it.
+        self._exposed = {
+            x: WRAPPED if x in blocks else (*WRAPPED, FOREIGN_CODE) for x in model.modules() if x not in inside
+        }
 
     def begin(self, args: Any, kwargs: Any, hook: _Hook) -> None:
         job, state = self._job, vars(self._job.memory.between_steps)
         named = {**dict(zip(_parameters_of(type(self.model).forward), args, strict=False)), **kwargs}
-        own, is_watched = state.setdefault(self._mode, {}), self._is_watched(hook)
+        own, is_watched = state.setdefault(self._mode, {}), self._is_watched(args, kwargs, hook)
         call = ModelCall(named, job.is_transformer, is_watched, self._source, job.host, own, job.tell)
         state["director"] = MODES[self._mode].director(job.settings.modes[self._mode], call)
         state["given"] = map_leaves((args, kwargs), lambda each: each)  # a UNet empties ControlNet's lists
@@ -80,17 +88,21 @@ class _Direction:
             job.report.modes[self._mode] = job.settings.modes[self._mode]
         return self.model.forward(*args, **kwargs) if answer is None else answer
 
-    def _is_watched(self, hook: _Hook) -> bool:
+    def _is_watched(self, args: Any, kwargs: Any, hook: _Hook) -> bool:
         """Whether other code would be shown a stand-in. A UNet's own `forward` may be replaced, as by ControlNet."""
-        if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+        model, host = self.model, self._job.host
+        try:
+            host.graph_arguments(model, args, kwargs)
+        except Patched as patched:
+            if any(patched.layers):  # they have paths of their own unless they run inside the blocks
+                return True
+        if self._job.is_transformer and not (has_own_forward(model) or host.vouch_for(model)):
             return True
-        wrappers = [*self._between_blocks, self.model] if self._job.is_transformer else self._between_blocks
-        replaced = (each for each in wrappers if "forward" in vars(each) and not is_own_forward(each, each.forward))
-        return (
-            next(iter(self.model._forward_hooks.values())) is not hook
-            or any(each._forward_hooks or each._forward_pre_hooks for each in self._between_blocks)
-            or not all(map(self._job.host.vouch_for, replaced))
-        )
+        if module_globals._global_forward_hooks or module_globals._global_forward_pre_hooks:
+            return True
+        causes = ((self._patches.cause_in(x, self._packages, x is model), kinds) for x, kinds in self._exposed.items())
+        is_first = next(iter(model._forward_hooks.values())) is hook
+        return not is_first or any(cause and cause.startswith(kinds) for cause, kinds in causes)
 
     def _source(self) -> tuple[Any, ...]:
         """It changes with whatever the model computes. Skipped blocks run no guards, so all are asked here."""

@@ -92,7 +92,7 @@ class CompiledModel:
         for region in self._regions.values():
             region.wake()
         self._directing.close()
-        self._directing.enter_context(directed(self.module, self.latest, self._regions))
+        self._directing.enter_context(directed(self.module, self.latest, self._regions, self._patches))
         return self.latest.report
 
     def detach(self) -> None:

@@ -59,9 +59,10 @@ class Recording:
         self._memo_key = make_key("memo", kind, *circumstances)
         self._memo = job.settings.graphs.memo(self._memo_key)
         self._recorder = Recorder(call.inputs, self._weight_slot, self._memo.layouts, job.host.op_libraries)
-        self._observer = Observer(job.host, guards, self._recorder, job.is_transformer, self._give_way)
-        modules = (module for _, module in guards.snapshot.modules)
-        self._loras = LoraCollector(self._weight_slot, functools.cache(lambda: job.memory.has_room_to_merge(modules)))
+        modules = [module for _, module in guards.snapshot.modules]
+        has_room = functools.cache(lambda: job.memory.has_room_to_merge(modules, job.host))
+        self._loras = LoraCollector(guards.snapshot.vouched, self._weight_slot, has_room)
+        self._observer = Observer(job.host, guards, self._recorder, self._loras, job.is_transformer, self._give_way)
         self._layers = LayerRecorder(guards, self._recorder, self._observer, self._loras)
         self._cutter = Cutter(job, call, self._recorder, self._weight_slot, self._piece_before_a_break)
         self._recorder.on_break = self._cutter.on_break
@@ -116,13 +117,15 @@ class Recording:
             raise WritesState(str(recorder.refusal or WRITES_STATE))
         if recorder.refusal:
             raise recorder.refusal
+        has_breaks = bool(self._cutter.pieces or self._resumer)
         self._guards.refuse_patches(self._known_modules)  # the code may have led to more modules
         self._guards.refuse_unrecordable(call.inputs)
+        self._guards.watch_strengths(self._loras.layers_to_pin())
         self._containers.refuse_in(recorded)
         results, outline = flatten((recorded, edits := self._edits()))
         if flatten(rebuild(outline, results))[1] != outline:
             raise Ineligible("its result cannot be put together again from its parts")
-        last, has_breaks = recorder.cut(results), bool(self._cutter.pieces or self._resumer)
+        last = recorder.cut(results)
         if has_breaks and not {*map(id, (*call.inputs, *results))}.issuperset(map(id, recorder.slots.alive().values())):
             raise Ineligible("it keeps a tensor from before a graph break")  # which resuming could not make again
         piece, outputs = self._piece(last, is_whole=not has_breaks)
@@ -169,6 +172,8 @@ class Recording:
         return self._guards.snapshot.watchlist.slot_of(tensor)
 
     def _piece_before_a_break(self, recorded: RecordedPiece) -> tuple[Piece, list[Tensor]]:
+        if self._loras.has_scaled:  # the piece would run now, and scale them again
+            raise Ineligible("it has a graph break while the strengths of its LoRAs are scaled")
         with contextlib.ExitStack() as afterwards:
             afterwards.callback(self._job.memory.channels_last.restore)
             afterwards.enter_context(self._observer.looking_away())

@@ -16,7 +16,7 @@ from ..cache.measurements import timed
 from ..capture.edits import Containers
 from ..capture.forwards import StandIn, is_own_forward
 from ..capture.guards import Guards, refuse_gradients
-from ..capture.observer import SETS_STRENGTHS, innermost_layer
+from ..capture.observer import innermost_layer
 from ..capture.patches import Patched, PatchFinder, innermost
 from ..capture.structure import flatten_call, layouts_of
 from ..capture.unused import without_unused
@@ -207,7 +207,9 @@ class Region(StandIn):
         self, job: Job, guards: Guards, signature: Signature, call: RegionCall
     ) -> Ineligible | None:
         if len(unused := self._outcomes.never_reused_like(signature)) >= MAX_NEVER_REUSED:
-            return unused[-1] if isinstance(unused[-1], Patched) else Ineligible(_EVER_NEW)
+            if isinstance(unused[-1], Patched):
+                return unused[-1]
+            return (Patched if guards.has_loras else Ineligible)(_EVER_NEW)  # their scale is an input to each block
         if self._met_a_nan and any(bool(each.isnan().any()) for each in call.inputs):
             raise NotFinite(NOT_FINITE)
         guards.refuse_patches()
@@ -300,8 +302,8 @@ class Region(StandIn):
         """A recording has met this foreign code."""
         layer = innermost_layer(frame, Recording.run.__code__) or self.module
         paths = (path for path, each in self._guards.snapshot.modules if each is layer)  # type: ignore[union-attr]
-        division = Patched(cause, {} if cause == SETS_STRENGTHS else {next(paths, ""): cause})
-        if layer is not None and division.layers and not any(map(callable, found.call.objects)):
+        division = Patched(cause, {next(paths, ""): cause})
+        if layer is not None and not any(map(callable, found.call.objects)):
             self._patches.note(layer, cause, frame.f_back or frame)
         if layer is None or not self._patches.knows(layer):  # then it comes with these arguments
             self._outcomes.add(found.signature, division, was_costly=True)

@@ -3,11 +3,12 @@
 import collections
 import threading
 import weakref
-from collections.abc import Iterable
 
 from torch import nn
 
+from ..capture.host import Host
 from ..capture.low_rank import has_room_for_copies
+from ..capture.vouched import Way
 from .channels_last import ChannelsLastWeights
 from .derived import DerivedWeights
 from .merged import MergedWeights
@@ -29,10 +30,12 @@ class Memory:
     def merged_bytes(self) -> int:
         return sum(each.bytes_held for each in list(self.merged.values()))
 
-    def has_room_to_merge(self, modules: Iterable[nn.Module]) -> bool:
+    def has_room_to_merge(self, modules: list[nn.Module], host: Host) -> bool:
         """The LoRAs in these modules. A block's copies must leave room for those of all the others."""
-        model = self.model()
-        return has_room_for_copies(modules if model is None else model.modules(), self.merged_bytes)
+        modules = modules if (model := self.model()) is None else list(model.modules())
+        wrapped = (each for each in modules if each._modules and "forward" in vars(each) and each is not model)
+        is_offloaded = any(vouched.way is Way.AROUND for vouched in filter(None, map(host.vouch_for, wrapped)))
+        return not is_offloaded and has_room_for_copies(modules, self.merged_bytes)
 
     def end_sampling(self) -> None:
         self.between_steps = threading.local()

@@ -8,7 +8,7 @@ import torch
 import onediff_sd_webui as od
 import small_pipelines as small
 from helpers import by_graph, counting, error
-from onediff_sd_webui.runtime import compile as cold_path
+from onediff_sd_webui.weights import memory
 from small_pipelines import draw, lora, matches
 
 
@@ -93,11 +93,40 @@ def test_dora_is_never_taken_for_a_plain_lora():
     assert pipes.compiled.unet._onediff.memory.merged_bytes == 0
 
 
-def test_without_room_for_merged_copies_the_loras_are_part_of_the_graph(monkeypatch):
-    monkeypatch.setattr(cold_path, "has_room_for_copies", lambda *_: False)
+def test_without_room_for_merged_copies_the_graph_calls_their_layers(monkeypatch):
+    monkeypatch.setattr(memory, "has_room_for_copies", lambda *_: False)
     pipes = Pipes()
     pipes.do("load_lora_weights", lora(4))
     assert pipes.check() == 1 and pipes.compiled.unet._onediff.memory.merged_bytes == 0
+    assert pipes.check(cross_attention_kwargs={"scale": 0.4}) == 0
+    pipes.do("set_adapters", "default_0", 2.0)
+    with counting() as moved:
+        pipes.check(cross_attention_kwargs={"scale": 0.4})
+    assert moved.recordings == 0
+
+
+@pytest.mark.parametrize("scale", [1.0, 0.5])
+def test_a_strength_that_changes_on_every_step_is_an_input(scale):
+    pipes = Pipes()
+    pipes.do("load_lora_weights", lora(4), adapter_name="a")
+    pipes.check(cross_attention_kwargs={"scale": scale})
+
+    def fade(pipe, step, _timestep, values):
+        pipe.set_adapters(["a"], [1 - step / 11])
+        return values
+
+    with counting() as moved:
+        pipes.check(cross_attention_kwargs={"scale": scale}, callback_on_step_end=fade, num_inference_steps=12)
+    assert (moved.recordings, moved.eager_calls) == (0, 0)
+
+
+def test_a_scale_that_was_recorded_at_strength_zero_applies_to_the_next_strength():
+    pipes = Pipes()
+    pipes.do("load_lora_weights", lora(4), adapter_name="a")
+    pipes.do("set_adapters", ["a"], [0.0])
+    pipes.check(changes=False, cross_attention_kwargs={"scale": 0.5})
+    pipes.do("set_adapters", ["a"], [1.0])
+    assert pipes.check(cross_attention_kwargs={"scale": 0.5}) == 0
 
 
 def test_the_models_own_weights_are_never_written_to():

@@ -78,7 +78,7 @@ def test_schedulers_are_switched_on_a_live_pipeline():
 
 def test_a_video_transformer():
     pipe, plain = small.pair(small.cogvideox(), {"ignores": ["vae"]}, **VIDEO)
-    assert matches(pipe, plain, **VIDEO)[1].graph_calls == 2 + 3 * 3  # two texts; each step's model and its two blocks
+    assert matches(pipe, plain, **VIDEO)[1].graph_calls == 2 + 3 * (2 + 5)  # two texts; each step's blocks and 5 layers
     od.compile_pipe(pipe)  # the VAE too, whose older versions keep state between calls
     for arguments in (VIDEO, {**VIDEO, "width": 48}):
         with counting() as moved:

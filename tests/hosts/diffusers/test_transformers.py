@@ -82,7 +82,8 @@ def test_native_has_kernels_for_all_their_norms_and_rotations(family):
     pipe, prompt = FAMILIES[family]()
     pipe, plain = compiled_pair(pipe, backend="native")
     matches(pipe, plain, prompt(10), height=64, output_type="latent")
-    first = pipe.transformer._onediff.executables(whole=False)[0]
+    regions = pipe.transformer._onediff._regions.values()
+    first = next(each for each in regions if each.name.endswith(".0") and each.executables).executables[0]
     names = {op.__name__ for op in first.runner.program.body.ops}
     assert {"native_joined_norms", "native_joined_terms"} <= names and report_of(pipe.transformer).engines == {"native"}
     assert not names & {"rms_norm", "rsqrt", "neg", "as_complex", "with_item", "gelu"}
@@ -123,7 +124,7 @@ def test_text_and_positions_are_worked_on_once_for_each_prompt_and_follow_every_
     monkeypatch.setattr(Program, "of_the_prompt", lambda *given: (calls.append(1), compute(*given))[1])
     arguments = {**prompt(10), "output_type": "latent", "num_inference_steps": 4}
     matches(pipe, plain, arguments)
-    assert len(calls) == 2 * 3  # cond and uncond; the model's first piece and each block
+    assert len(calls) == 2 * 3  # cond and uncond; the text's embedder and each block
     matches(pipe, plain, arguments, seed=1)
     assert len(calls) == 2 * 3
     arguments["prompt_embeds"].data.neg_()
@@ -260,7 +261,8 @@ def test_each_weight_is_unpacked_once_for_each_call_and_only_one_lives_at_a_time
         draw(each, arguments)
         counts.append(len(unpacked))
         unpacked.clear()
-    assert counts[0] == counts[1] == counts[2] > 0
+    assert counts[0] == counts[2] > 0
+    assert counts[0] < counts[1] <= 1.5 * counts[0]  # the first of the two steps is also recorded
 
 
 # Under other caches

@@ -39,8 +39,8 @@ def test_xdits_call_works_on_every_rank_and_builds_each_graph_once(tmp_path, cac
     for seen in ranks:
         assert max(seen[kind]["error"] for kind in ("Net", "Communicating", "Waiting")) < 1e-5
         assert (seen["Net"]["calls"], seen["Net"]["engines"]) == ([1, 0], ["inductor"])
-        assert (seen["Communicating"]["calls"], seen["Communicating"]["engines"]) == ([3, 1], ["inductor"])
-        assert seen["Waiting"]["calls"] == [0, 1]
+        assert (seen["Communicating"]["calls"], seen["Communicating"]["engines"]) == ([4, 0], ["inductor"])
+        assert seen["Waiting"]["calls"] == [1, 0]
         for collective in ("all_reduce", "barrier"):
             assert any(f"communicates with other processes ({collective})" in each for each in seen["notices"])
     entries = [entry.about.engine for entry in graph_entries(cache_dir)]

@@ -93,8 +93,8 @@ def _can_be_unpacked(layer: nn.Module) -> bool:
 def _unpack(layer: Any) -> tuple[Tensor, ...]:
     for hook in reversed(_hooks_of(layer)):
         hook.pre_forward(layer)
-    unpacked = map(sys.modules[_GGUF].dequantize_gguf_tensor, weights_of(layer).values())
-    return tuple([each.to(layer.compute_dtype).data for each in unpacked])
+    weights = {**weights_of(layer), "weight": sys.modules[_GGUF].dequantize_gguf_tensor(layer.weight)}
+    return tuple([each.to(layer.compute_dtype).data for each in weights.values()])
 
 
 def _linear(layer: Any, inputs: Tensor) -> Tensor:

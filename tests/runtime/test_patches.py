@@ -2,7 +2,10 @@
 
 import copy
 import functools
+import gc
+import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -13,6 +16,7 @@ import onediff_sd_webui as od
 from helpers import (
     Net,
     by_graph,
+    by_graphs,
     counting,
     diffusers_unet,
     eager_products,
@@ -23,7 +27,13 @@ from helpers import (
     report_of,
     unet_inputs,
 )
+from onediff_sd_webui.capture.watchlist import Watchlist
 from onediff_sd_webui.engines.replay.engine import Replayer
+
+
+# With a patch in each of its blocks, a Net runs four graphs: its convolutions.
+# With a patch in one, it also runs four: its first layer, two whole blocks, and the other one's convolution.
+NET = 4
 
 
 def outcome(model, *inputs):
@@ -35,8 +45,8 @@ def outcome(model, *inputs):
     return getattr(result, "sample", result)
 
 
-def run_twins(patch, make=Net, make_inputs=lambda: [net_input()], calls=6, patch_first=False):
-    """`patch(model, log)` is applied to both. Returns the compiled one, and how the counters moved in its last call."""
+def run_twins(patch, graphs, make=Net, make_inputs=lambda: [net_input()], calls=6, patch_first=False, may_record=False):
+    """`patch(model, log)` is applied to both. Returns the compiled one, whose last call runs this many graphs."""
     twin, logs = make(), ([], [])
     model = copy.deepcopy(twin)
     if not patch_first:
@@ -51,8 +61,9 @@ def run_twins(patch, make=Net, make_inputs=lambda: [net_input()], calls=6, patch
         expected = outcome(twin, *inputs)
         assert actual == expected if isinstance(expected, str) else error(actual, expected) < 2e-5
         assert logs[0] == logs[1] and torch.equal(state, torch.get_rng_state())
-    assert logs[0]
-    return model, moved
+    assert logs[0] and (moved.graph_calls, moved.eager_calls) == (graphs, 0)
+    assert may_record or not moved.recordings
+    return model
 
 
 def hooks(effect):
@@ -90,8 +101,7 @@ EFFECTS = {
 
 @pytest.mark.parametrize("effect", EFFECTS)
 def test_a_hook_may_do_anything(effect):
-    _, moved = run_twins(hooks(EFFECTS[effect]), calls=29)
-    assert (moved.graph_calls, moved.eager_calls) == (1, 0)
+    run_twins(hooks(EFFECTS[effect]), NET, calls=29)
 
 
 class Skips(nn.Module):
@@ -119,18 +129,17 @@ def test_a_write_to_an_argument_reaches_all_its_views_and_the_caller():
 
         net.second.register_forward_pre_hook(write), net.third.register_forward_pre_hook(write)
 
-    model, moved = run_twins(patch, Skips, lambda: [torch.randn(4, 8)])
-    assert (moved.graph_calls, moved.recordings) == (1, 0)
+    model = run_twins(patch, 3, Skips, lambda: [torch.randn(4, 8)])
     model(x := torch.ones(4, 8))
     assert x.unique().item() == -2
 
 
-def test_a_tensor_that_a_hole_keeps_is_written_to_as_without_graphs():
+def test_a_tensor_that_a_hook_keeps_is_written_to_as_without_graphs():
     def patch(net, log):
         kept = torch.zeros(2, 2, 8)
         net.second.register_forward_hook(lambda *_: log.append(round(kept.sum().item(), 1)) or kept)
 
-    assert run_twins(patch, Skips, lambda: [torch.randn(4, 8)])[1].graph_calls == 1
+    run_twins(patch, 3, Skips, lambda: [torch.randn(4, 8)])
 
 
 class Catches(Net):
@@ -142,8 +151,8 @@ class Catches(Net):
             return -x
 
 
-def test_the_model_may_catch_a_holes_error():
-    run_twins(hooks(raise_now_and_then), Catches, calls=12)
+def test_the_model_may_catch_a_hooks_error():
+    run_twins(hooks(raise_now_and_then), 3, Catches, calls=12)
 
 
 @pytest.mark.parametrize("from_call", [0, 7])
@@ -158,7 +167,7 @@ def test_the_model_may_catch_a_holes_error():
         lambda net, log: net.blocks[0].norm.register_forward_hook(lambda *_: log.append("earlier")),
     ],
 )
-def test_a_hole_may_change_the_model(change, from_call):
+def test_a_hook_may_change_the_model(change, from_call):
     def patch(net, log):
         net.blocks[0].conv.register_forward_hook(lambda *_: log.append(0))
 
@@ -169,21 +178,21 @@ def test_a_hole_may_change_the_model(change, from_call):
 
         net.blocks[1].conv.register_forward_hook(hook)
 
-    run_twins(patch, calls=8)
+    run_twins(patch, NET, calls=8, may_record=True)
 
 
 class Collects(nn.Linear):
     def __init__(self):
         super().__init__(8, 8)
-        self.inner = nn.Identity()
+        self.inner, self.last = nn.Identity(), nn.Linear(8, 8)
 
     def forward(self, x):
         parts = {"all": [super().forward(x)]}
         self.inner(parts)
-        return torch.stack(parts["all"]).sum(0) * parts.get("gain", 1)
+        return self.last(torch.stack(parts["all"]).sum(0)) * parts.get("gain", 1)
 
 
-def test_a_hole_may_change_the_lists_and_dicts_that_it_is_given():
+def test_a_hook_may_change_the_lists_and_dicts_that_it_is_given():
     def patch(net, log):
         def hook(_, args):
             log.append(None)
@@ -193,7 +202,7 @@ def test_a_hole_may_change_the_lists_and_dicts_that_it_is_given():
 
         net.inner.register_forward_pre_hook(hook)
 
-    run_twins(patch, Collects, lambda: [torch.randn(4, 8)])
+    run_twins(patch, 1, Collects, lambda: [torch.randn(4, 8)])
 
 
 class ReadsItsLayer(Net):
@@ -201,7 +210,7 @@ class ReadsItsLayer(Net):
         return super().forward(x) * self.blocks[1].conv.level * getattr(self.blocks[1].conv, "extra", 1)
 
 
-def test_a_hole_keeps_its_own_state_and_what_the_model_reads_of_it_is_guarded():
+def test_a_hook_keeps_its_own_state_and_the_model_may_read_it():
     def patch(net, log):
         conv = net.blocks[1].conv
         conv.level, conv.seen = 1.0, []
@@ -215,12 +224,11 @@ def test_a_hole_keeps_its_own_state_and_what_the_model_reads_of_it_is_guarded():
 
         conv.register_forward_hook(hook)
 
-    _, moved = run_twins(patch, ReadsItsLayer, calls=9)
-    assert (moved.graph_calls, moved.eager_calls, moved.recordings) == (1, 0, 0)
+    run_twins(patch, NET, ReadsItsLayer, calls=9, may_record=True)
 
 
 @pytest.mark.parametrize("failure", [RuntimeError("no kernel"), torch.cuda.OutOfMemoryError("full")])
-def test_when_a_piece_fails_no_hole_runs_twice(failure, monkeypatch):
+def test_when_a_graph_fails_no_hook_runs_twice(failure, monkeypatch):
     pieces, run = [], Replayer.__call__
 
     def fail_once(*args):
@@ -230,8 +238,11 @@ def test_when_a_piece_fails_no_hole_runs_twice(failure, monkeypatch):
         return run(*args)
 
     monkeypatch.setattr(Replayer, "__call__", fail_once)
-    _, moved = run_twins(hooks(EFFECTS["chance"]), calls=14)
-    assert (len(pieces) > 11, moved.graph_calls, moved.eager_calls) == (True, 1, 0)
+    run_twins(hooks(EFFECTS["chance"]), NET, calls=14)
+    assert len(pieces) > 11
+
+
+UNETS = {ldm_unet: 0, diffusers_unet: 0}  # graphs, with a patch on each cross-attention
 
 
 def replace_cross_attention(unet, log):
@@ -251,10 +262,9 @@ def replace_cross_attention(unet, log):
 @pytest.mark.parametrize("patch_first", [False, True])
 @pytest.mark.parametrize("make", [ldm_unet, diffusers_unet])
 def test_a_patch_on_attention_costs_only_itself(make, patch_first):
-    unet, moved = run_twins(replace_cross_attention, make, unet_inputs, calls=3, patch_first=patch_first)
+    unet = run_twins(replace_cross_attention, UNETS[make], make, unet_inputs, calls=3, patch_first=patch_first)
     layers = [name for name, _ in unet.named_modules() if name.endswith("attn2")]
-    assert (moved.graph_calls, moved.eager_calls, moved.recordings) == (1, 0, 0)
-    assert report_of(unet).holes == {f"{type(unet).__name__}.{name}" for name in layers}
+    assert report_of(unet).breaks == {f"{type(unet).__name__}.{name}" for name in layers}
     with eager_products() as products:
         unet(*unet_inputs())
     assert len(products) <= 6 * len(layers)  # four projections, and two products of attention
@@ -269,14 +279,14 @@ def test_a_patched_class_leaves_the_rest_compiled(monkeypatch):
     before = by_graph(unet, *inputs)
     with monkeypatch.context() as patch:
         patch.setattr(nn.Linear, "forward", extension["forward"])
-        assert error(by_graph(unet, *inputs), twin(*inputs)) < 2e-5
-        with eager_products() as products:
-            by_graph(unet, *inputs)
-        assert "aten::convolution" not in products and "aten::bmm" not in products
+        assert error(unet(*inputs), twin(*inputs)) < 2e-5
+        with eager_products() as products, counting() as moved:
+            unet(*inputs)
+        assert "aten::convolution" not in products and moved.eager_calls == 0
     assert torch.equal(by_graph(unet, *inputs), before)
 
 
-def test_a_foreign_attention_processor_becomes_a_hole_and_stops_being_one():
+def test_a_foreign_attention_processor_divides_the_model_until_it_is_removed():
     from diffusers.models.attention_processor import AttnProcessor2_0
 
     extension = foreign(
@@ -295,12 +305,11 @@ def test_a_foreign_attention_processor_becomes_a_hole_and_stops_being_one():
         names = unet.attn_processors
         unet.set_attn_processor({n: extension["Processor"](log) if "attn2" in n else names[n] for n in names})
 
-    unet, moved = run_twins(patch, diffusers_unet, unet_inputs, calls=3)
-    assert (moved.graph_calls, moved.eager_calls, moved.recordings) == (1, 0, 0)
+    unet = run_twins(patch, UNETS[diffusers_unet], diffusers_unet, unet_inputs, calls=3)
     unet.set_attn_processor(AttnProcessor2_0())
-    report_of(unet).holes.clear()
+    report_of(unet).breaks.clear()
     by_graph(unet, *unet_inputs())
-    assert not report_of(unet).holes
+    assert not report_of(unet).breaks
 
 
 @pytest.mark.parametrize("patch_first", [False, True])
@@ -322,14 +331,13 @@ def test_inside_another_tools_wrappers_the_layers_are_compiled(patch_first):
         for each in (unet, *stages, *(b for s in stages for b in (*s.resnets, *getattr(s, "attentions", ())))):
             wrap(each, log)
 
-    unet, moved = run_twins(patch, diffusers_unet, unet_inputs, calls=4, patch_first=patch_first)
-    assert moved.graph_calls and not moved.recordings
+    unet = run_twins(patch, -1, diffusers_unet, unet_inputs, calls=4, patch_first=patch_first)
     with eager_products() as products:
         unet(*unet_inputs())
     assert len(products) <= 3
 
 
-def test_a_hole_runs_under_the_models_own_autocast():
+def test_a_hook_runs_under_the_models_own_autocast():
     class Narrow(Net):
         def forward(self, x):
             with torch.autocast("cpu", torch.bfloat16):
@@ -342,7 +350,7 @@ def test_a_hole_runs_under_the_models_own_autocast():
     assert seen == [torch.bfloat16] * 2
 
 
-def test_a_hole_may_call_the_model_again():
+def test_a_hook_may_call_the_model_again():
     def patch(net, log):
         def hook(_, args, result):
             log.append(None)
@@ -350,36 +358,18 @@ def test_a_hole_may_call_the_model_again():
 
         net.blocks[1].conv.register_forward_hook(hook)
 
-    run_twins(patch)
+    run_twins(patch, 2 * NET)
 
 
 def test_recording_leaves_nothing_on_the_modules():
     net = Net()
     net.blocks[0].conv.forward = functools.partial(types.MethodType(nn.Conv2d.forward, net.blocks[0].conv))
     before = [set(vars(each)) for each in net.modules()]
-    by_graph(od.compile(net), net_input())
+    by_graphs(3, od.compile(net), net_input())
     assert [set(vars(each)) for each in od.restore(net).modules()] == before
 
 
-@pytest.mark.parametrize("draw", [lambda x: x + torch.randn_like(x), lambda x: x.clone().normal_() * 2])
-def test_a_random_op_is_a_hole(draw):
-    compiled, x = od.compile(draw), torch.ones(8)
-    torch.manual_seed(1)
-    actual = [by_graph(compiled, x) for _ in range(3)]
-    torch.manual_seed(1)
-    assert all(torch.equal(each, draw(x)) for each in actual)
-
-
-def test_a_hole_whose_shape_never_settles_stops_being_recorded(caplog):
-    compiled = od.compile(lambda x: (x * 2).nonzero() + 1)
-    with counting() as moved:
-        for length in range(1, 30):
-            x = (torch.arange(32) < length).float()
-            assert torch.equal(compiled(x), x.nonzero() + 1)
-    assert moved.recordings <= 10 and "keeps changing what follows" in caplog.text
-
-
-def test_a_hole_that_replaces_its_own_weights_costs_no_new_snapshot():
+def test_a_hook_that_replaces_its_own_weights_costs_no_new_snapshot():
     def patch(net, log):
         def offload(layer, _):
             log.append(None)
@@ -387,15 +377,16 @@ def test_a_hole_that_replaces_its_own_weights_costs_no_new_snapshot():
 
         net.blocks[1].conv.register_forward_pre_hook(offload)
 
-    net, moved = run_twins(patch)
-    snapshot = net.forward._guards.snapshot
-    by_graph(net, net_input())
-    assert (moved.recordings, net.forward._guards.snapshot) == (0, snapshot)
+    net = run_twins(patch, NET)
+    guards = net.blocks[1].conv.forward._guards
+    snapshot = guards.snapshot
+    by_graphs(NET, net, net_input())
+    assert guards.snapshot is snapshot
 
 
-def test_a_call_that_cannot_be_taken_up_again_says_so_and_runs_no_hole_twice():
+def test_a_hook_may_change_which_layers_have_run():
     class Gated(Net):
-        skipped = 0  # on the class, where it cannot be put back
+        skipped = 0
 
         def forward(self, x):
             x = self.first(x)
@@ -407,10 +398,125 @@ def test_a_call_that_cannot_be_taken_up_again_says_so_and_runs_no_hole_twice():
         Gated.skipped = int(calls >= 5)
 
     net, x, log = Gated(), net_input(), []
+    expected = net(x)
     hooks(skip_the_first_block)(net, log)
     compiled = od.compile(net.forward)
-    by_graph(compiled, x)
-    with pytest.raises(RuntimeError, match="a patch changed the part of the model that had already run"):
-        compiled(x)
-    assert log == [0, 1, 2, 0, 1]
-    assert torch.equal(compiled(x), net(x))
+    assert all(error(by_graphs(NET, compiled, x), expected) < 2e-5 for _ in range(2))
+    assert error(by_graphs(NET - 1, compiled, x), net(x)) < 2e-5
+    assert log == [0, 1, 2, 0, 1, 2, 1, 2, 1, 2] and not any("forward" in vars(each) for each in net.modules())
+
+
+class Small(nn.Module):
+    def __init__(self, code):
+        super().__init__()
+        self.a, self.b, self.c, self.same = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8), nn.Identity()
+        self.code, self.scale = code, 1.0
+
+    def forward(self, x, *others):
+        return self.code(self, x, *others)
+
+
+def chain(net, x):
+    return net.c(net.b(net.a(x)) * net.scale)
+
+
+def same_as_eager(scenario, graphs):
+    """`scenario(compile)` yields tensors."""
+    results = []
+    for compile in (lambda net: net, functools.partial(od.compile, backend="replay")):
+        torch.manual_seed(0)
+        with counting() as moved:
+            results.append(list(scenario(compile)))
+    assert all(error(actual, expected) < 1e-5 for expected, actual in zip(*results, strict=True))
+    assert (moved.graph_calls, moved.eager_calls) == (graphs, 0)
+
+
+def test_a_hook_and_the_model_share_the_callers_dict():
+    def code(net, x, options):
+        for options["block"], layer in enumerate((net.a, net.b)):
+            x = layer(x)
+        return x * options["scale"]
+
+    def scenario(compile):
+        net, options = Small(code), {}
+        net.b.register_forward_hook(lambda *_: options.update(scale=options["scale"] + options["block"]))
+        compile(net)
+        for scale in range(3):
+            options.update(scale=scale, block=-1)
+            yield net(torch.randn(4, 8), options)
+
+    same_as_eager(scenario, 3 * 2)
+
+
+def test_a_tensor_keeps_the_tag_that_a_hook_gave_it():
+    def scenario(compile):
+        net = Small(chain)
+        net.a.register_forward_hook(lambda _, __, result: setattr(result, "gain", 2.0))
+        net.b.register_forward_pre_hook(lambda _, args: args[0] * args[0].gain)
+        yield compile(net)(torch.randn(4, 8))
+
+    same_as_eager(scenario, 3)
+
+
+def test_foreign_code_finds_nothing_of_a_recording_that_runs_into_it():
+    seen = []
+    look = foreign(
+        """
+        def look(x):
+            modes = torch._C._len_torch_function_stack() + torch._C._len_torch_dispatch_stack()
+            seen.append((modes, sys.getprofile(), gc.isenabled(), x.sum().item()))
+            return x
+        """,
+        seen=seen,
+        sys=sys,
+        gc=gc,
+    )["look"]
+    net, x = Small(lambda net, x, looks: net.b(look(net.a(x)) if looks else net.a(x))), torch.randn(4, 8)
+    net(x, True)
+    by_graph(od.compile(net), x, False)  # so that the next recording is lazy
+    by_graphs(1, net, x, True), by_graphs(2, net, x, True)
+    assert seen[0] == seen[1] and seen[2] == pytest.approx(seen[0], abs=1e-5)
+
+
+@pytest.mark.parametrize("is_a_hook", [False, True])
+def test_other_code_may_wait_for_a_call_on_another_thread(is_a_hook):
+    wait = foreign("""
+        def wait(net, x, pool, once):
+            return x + pool.submit(torch.no_grad()(net), x).result(timeout=20) if once and once.pop() else x
+    """)["wait"]
+
+    def scenario(compile):
+        with ThreadPoolExecutor(1) as pool:
+            waiting = foreign("def call(x): return wait(net[0], x, pool, once)", wait=wait, pool=pool, once=[1], net=[])
+            net = Small(chain if is_a_hook else lambda net, x, call=waiting["call"]: net.c(call(net.b(net.a(x)))))
+            waiting["net"].append(net)
+            if is_a_hook:
+                net.b.register_forward_hook(lambda _, __, result: waiting["call"](result))
+            yield compile(net)(torch.randn(4, 8))
+
+    same_as_eager(scenario, 6 if is_a_hook else 4)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, nn.Module._replicate_for_data_parallel])
+def test_a_shallow_copy_runs_its_own_forward(duplicate):
+    net, x = od.compile(Small(chain)), torch.randn(4, 8)
+    other = duplicate(net)
+    other.scale = 3.0
+    assert torch.equal(other(x), chain(other, x)) and error(by_graph(net, x), chain(net, x)) < 1e-5
+    od.restore(other)
+    by_graph(net, x)
+    assert error(copy.copy(net).forward(x), chain(net, x)) == 0
+
+
+def test_the_guards_work_grows_linearly_with_the_hooks(monkeypatch):
+    def entries_checked(count):
+        net, checked, check = nn.Sequential(*(nn.Linear(8, 8) for _ in range(3 * count))), [], Watchlist.tensors
+        for layer in net[::3]:
+            layer.register_forward_hook(lambda *_: None)
+        with monkeypatch.context() as patch:
+            patch.setattr(Watchlist, "tensors", lambda self: checked.extend(self.tensor_ids) or check(self))
+            for _ in range(2):
+                by_graphs(3 * count, od.compile(net) if not checked else net, torch.randn(4, 8))
+        return len(checked)
+
+    assert entries_checked(40) == 10 * entries_checked(4) > 0
