@@ -76,6 +76,7 @@ def test_a_weight_is_released_after_an_error_or_a_cancel(lend, failure, monkeypa
     net(x)
 
     def fail_after_a_fetch(_runner, _arguments):
+        monkeypatch.undo()
         net.forward.executables[0]._binding.host_functions.callees[0]()
         raise failure
 

@@ -152,7 +152,7 @@ class Catches(Net):
 
 
 def test_the_model_may_catch_a_hooks_error():
-    run_twins(hooks(raise_now_and_then), 3, Catches, calls=12)
+    run_twins(hooks(raise_now_and_then), 3, Catches, calls=13)
 
 
 @pytest.mark.parametrize("from_call", [0, 7])
@@ -242,7 +242,7 @@ def test_when_a_graph_fails_no_hook_runs_twice(failure, monkeypatch):
     assert len(pieces) > 11
 
 
-UNETS = {ldm_unet: 0, diffusers_unet: 0}  # graphs, with a patch on each cross-attention
+UNETS = {ldm_unet: 37, diffusers_unet: 38}  # graphs, with a patch on each cross-attention
 
 
 def replace_cross_attention(unet, log):
@@ -331,7 +331,8 @@ def test_inside_another_tools_wrappers_the_layers_are_compiled(patch_first):
         for each in (unet, *stages, *(b for s in stages for b in (*s.resnets, *getattr(s, "attentions", ())))):
             wrap(each, log)
 
-    unet = run_twins(patch, -1, diffusers_unet, unet_inputs, calls=4, patch_first=patch_first)
+    graphs = 38 if patch_first else 15  # wrappers that came later call the regions of whole blocks
+    unet = run_twins(patch, graphs, diffusers_unet, unet_inputs, calls=4, patch_first=patch_first)
     with eager_products() as products:
         unet(*unet_inputs())
     assert len(products) <= 3

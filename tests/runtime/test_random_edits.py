@@ -115,7 +115,12 @@ def patch(net, chance):
 def unpatch(net, chance):
     for layer in list(net.modules())[1:]:
         layer._forward_hooks.clear()
-        vars(layer).pop("forward", None)
+        if is_patched(layer):
+            del layer.forward
+
+
+def is_patched(layer):
+    return layer._forward_hooks or isinstance(vars(layer).get("forward"), types.FunctionType)
 
 
 LOGS = weakref.WeakKeyDictionary()
@@ -168,6 +173,6 @@ def test_a_random_network_always_equals_its_twin(seed, backend):
                         torch.manual_seed(noise)
                         results.append(each(*copy.deepcopy(inputs)))  # a patch may write to them
                 assert error(*results) < 2e-5 and LOGS[net] == LOGS[twin]
-                assert moved.graph_calls == 1 or LOGS[net]
-                compiled_calls += moved.graph_calls
+                assert (moved.graph_calls, moved.eager_calls) == (1, 0) or any(map(is_patched, net.modules()))
+                compiled_calls += moved.graph_calls >= 1 and not moved.eager_calls
         assert compiled_calls >= 36

@@ -11,6 +11,7 @@ import onediff_sd_webui as od
 from helpers import (
     Net,
     by_graph,
+    by_graphs,
     counting,
     diffusers_unet,
     eager_products,
@@ -31,9 +32,9 @@ def started(model):
     return od.compile(copy.deepcopy(model), backend="replay")
 
 
-def first_call(model, *inputs):
+def first_call(model, *inputs, graphs=1):
     with counting() as moved, eager_products() as products:
-        result = by_graph(model, *inputs)
+        result = by_graphs(graphs, model, *inputs)
     return getattr(result, "sample", result), moved, len(products)
 
 
@@ -65,8 +66,8 @@ def test_a_changed_model_misses_and_is_verified(change):
     net, x = Net(), net_input()
     before = started(net)(x)
     CHANGES[change](net)
-    result, moved, _ = first_call(started(net), x)
-    assert moved.compiles and moved.extra_calls == 1
+    result, moved, _ = first_call(started(net), x, graphs=4 if change == "a hook" else 1)
+    assert moved.extra_calls == moved.compiles == (3 if change == "a hook" else 1)
     assert error(result, net(x)) < 1e-5 < error(result, before)
 
 
@@ -78,15 +79,15 @@ def test_another_machine_verifies_for_itself(monkeypatch):
     assert (moved.compiles, moved.extra_calls, products) == (0, 1, 4)
 
 
-def test_patched_models_are_looked_up_piece_by_piece():
+def test_patched_models_are_looked_up_layer_by_layer():
     net, x = Net(), net_input()
     for block in net.blocks:
         block.norm.register_forward_hook(lambda _, args, result: result.flip(1))
     cold = started(net)(x)
-    warm, moved, products = first_call(started(net), x)
+    warm, moved, products = first_call(started(net), x, graphs=4)
     assert (moved.compiles, moved.extra_calls, products, torch.equal(cold, warm)) == (0, 0, 0, True)
     net.blocks[2].conv.padding_mode = "circular"
-    result, moved, products = first_call(started(net), x)
+    result, moved, products = first_call(started(net), x, graphs=4)
     assert (moved.compiles, products, error(result, net(x)) < 1e-5) == (1, 1, True)
 
 

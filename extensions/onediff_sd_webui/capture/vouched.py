@@ -97,8 +97,9 @@ class Loan:
         self._layer, self._vouched, self._is_out = layer, vouched, False
 
     def fetch(self) -> tuple[Tensor, ...]:
+        weights = self._vouched.fetch(self._layer)  # type: ignore[misc]
         self._is_out = True
-        return self._vouched.fetch(self._layer)  # type: ignore[misc]
+        return weights
 
     def release(self) -> None:
         if self._is_out:

@@ -126,7 +126,8 @@ class Recording:
         if flatten(rebuild(outline, results))[1] != outline:
             raise Ineligible("its result cannot be put together again from its parts")
         last = recorder.cut(results)
-        if has_breaks and not {*map(id, (*call.inputs, *results))}.issuperset(map(id, recorder.slots.alive().values())):
+        expected = (*call.inputs, *results, *(each._base for each in results))
+        if has_breaks and not set(map(id, expected)).issuperset(map(id, recorder.slots.alive().values())):
             raise Ineligible("it keeps a tensor from before a graph break")  # which resuming could not make again
         piece, outputs = self._piece(last, is_whole=not has_breaks)
         _, _, (piece.result, piece.edits) = outline

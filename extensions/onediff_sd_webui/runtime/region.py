@@ -217,7 +217,7 @@ class Region(StandIn):
             guards.refuse_unrecordable(call.inputs)
             if self.scope is Scope.MODEL and job.skips_steps and guards.calls_the_host:
                 raise Patched("its layers are fetched, so only whole blocks can be skipped")
-            if self.scope is Scope.MODEL and any(each.edits_arguments for each in self._outcomes.routes):
+            if self.scope is Scope.MODEL and not call.objects and any(x.edits_arguments for x in self._outcomes.routes):
                 Containers(call.args, call.kwargs).refuse_tensors()  # since even its recording would hold them
         except Ineligible as refusal:
             self._outcomes.add(signature, reason := as_refusal(refusal))
