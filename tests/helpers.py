@@ -132,7 +132,7 @@ def record(function, inputs, weights=()):
     """The graph of one call, the weights that it takes, and eager's result."""
     recorder = Recorder(inputs, lambda tensor: next((i for i, w in enumerate(weights) if w is tensor), None))
     if len(inputs) > 2:  # a UNet's
-        recorder.give_role(TIMESTEP, inputs[1])
+        recorder.transcript.give_role(TIMESTEP, inputs[1])
     expected = recorder.record(function, *inputs)
     recording = recorder.cut([expected])
     return recording.graph, [weights[slot] for slot in recording.weight_slots], expected

@@ -299,6 +299,16 @@ def test_a_python_number_that_keeps_changing_a_shape_stops_being_recorded(caplog
     assert "pass it as a tensor" in caplog.text
 
 
+def test_a_back_off_ends_with_its_cause():
+    net, x = od.compile(Net(width=8)), torch.randn(1, 4, 8, 8)
+    with counting() as moved:
+        for step in range(40):
+            net.repeats = step
+            net(x)
+    assert moved.recordings < 20 < moved.eager_calls  # the blocks' recordings included
+    by_graph(net, x)
+
+
 @pytest.mark.parametrize("spoiled", [0.501, float("nan")])
 def test_a_graph_that_disagrees_with_eager_gives_way_to_the_recorded_one_and_is_not_stored(
     spoiled, monkeypatch, cache_dir, caplog

@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 
@@ -90,3 +91,58 @@ def test_restoring_or_copying_it_leaves_no_cache_at_work(steps):
     expected = small.draw(plain, arguments())
     assert torch.equal(small.draw(copy.deepcopy(pipe), arguments()), expected)
     assert torch.equal(small.draw(od.restore(pipe), arguments()), expected) and not pipe.transformer._forward_hooks
+
+
+def walk(model, before_step=lambda step: None):
+    """Twelve calls that barely differ. Returns their results."""
+    torch.manual_seed(0)
+    given = {"hidden_states": torch.randn(1, 16, model.config.in_channels), "img_ids": torch.randn(16, 3)}
+    given.update(encoder_hidden_states=small.text(8), txt_ids=torch.zeros(8, 3))
+    given.update(pooled_projections=torch.randn(1, model.config.pooled_projection_dim))
+    given.update({"guidance": torch.ones(1)} if model.config.guidance_embeds else {})
+    results = []
+    for step, timestep in enumerate(torch.linspace(0.5, 0.499, 12)):
+        before_step(step)
+        results.append(model(**given, timestep=timestep[None]).sample)
+        given["hidden_states"] = given["hidden_states"] + 0.001 * results[-1]
+    return results
+
+
+@pytest.mark.parametrize("comes_first", [False, True])
+def test_a_hook_on_the_model_sees_what_the_caller_gets(comes_first, steps):
+    model, seen = small.flux_transformer(), []
+    if not comes_first:
+        od.compile(model, options=BALANCED)
+    model.register_forward_hook(lambda _, __, result: seen.append(result.sample.clone()))
+    results = walk(od.compile(model, options=BALANCED) if comes_first else model)
+    assert "." in steps() and all(map(torch.equal, seen, results))
+
+
+@pytest.mark.parametrize("path", ["", "single_transformer_blocks.1", "proj_out"])
+def test_it_is_off_where_a_hook_would_be_shown_a_stand_in(path, steps, caplog):
+    model = small.flux_transformer()
+    expected, model = walk(model), od.compile(model, options=BALANCED)
+    model.get_submodule(path).register_forward_hook(lambda *_: None, prepend=True)
+    assert max(map(error, walk(model), expected)) < 1e-4
+    assert steps() == "" and "other code reads the results of the blocks" in caplog.text
+
+
+CHANGES = {
+    "a strength": lambda model: model.set_adapters("default", 0.0),
+    "no LoRA": lambda model: model.disable_adapters(),
+    "an attribute of a block": lambda model: setattr(model.single_transformer_blocks[1].norm.norm, "eps", 1.0),
+    "a hook in a block": lambda model: model.single_transformer_blocks[1].norm.norm.register_forward_hook(
+        lambda _, __, result: -result
+    ),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_any_change_in_what_the_model_computes_ends_a_track(change, steps):
+    plain = small.flux_transformer()
+    plain.add_adapter(peft.LoraConfig(r=4, lora_alpha=32, target_modules=["proj_out"], init_lora_weights=False))
+    model = od.compile(copy.deepcopy(plain.eval()), options=BALANCED)
+    walk(model)
+    at = steps().index(".")
+    ours, theirs = (walk(each, lambda step, each=each: step == at and CHANGES[change](each)) for each in (model, plain))
+    assert steps()[at : at + 2] == "FF" and error(ours[at], theirs[at]) < 1e-3 < error(theirs[at], theirs[at - 1])

@@ -229,9 +229,7 @@ def test_all_of_a_steps_comparisons_share_one_read(monkeypatch):
     for change in (lambda: None, text.neg_, lambda: merge_a_lora(unet), latents[0].neg_):
         change()
         reads.clear()
-        (actual,) = compiled.executables[0](
-            compiled.job, [latents, timestep, text], compiled._guards.snapshot.tensors()
-        )
+        (actual,) = compiled.executables[0](compiled.job, [latents, timestep, text], compiled.router.guards.check())
         assert reads == ["tolist"]
         assert error(actual, unet(latents, timestep, text).sample) < 2e-5
 

@@ -30,7 +30,6 @@ from helpers import (
 from onediff_sd_webui.capture.watchlist import Watchlist
 from onediff_sd_webui.engines.replay.engine import Replayer
 
-
 # With a patch in each of its blocks, a Net runs four graphs: its convolutions.
 # With a patch in one, it also runs four: its first layer, two whole blocks, and the other one's convolution.
 NET = 4
@@ -379,7 +378,7 @@ def test_a_hook_that_replaces_its_own_weights_costs_no_new_snapshot():
         net.blocks[1].conv.register_forward_pre_hook(offload)
 
     net = run_twins(patch, NET)
-    guards = net.blocks[1].conv.forward._guards
+    guards = net.blocks[1].conv.forward.router.guards
     snapshot = guards.snapshot
     by_graphs(NET, net, net_input())
     assert guards.snapshot is snapshot

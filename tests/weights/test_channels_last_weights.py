@@ -14,7 +14,7 @@ from onediff_sd_webui.engines.replay.engine import Replay
 from onediff_sd_webui.hosts.python.host import PythonHost
 from onediff_sd_webui.runtime.job import Settings
 from onediff_sd_webui.runtime.model import CompiledModel
-from onediff_sd_webui.weights import filters
+from onediff_sd_webui.weights import channels_last
 
 pytestmark = pytest.mark.skipif(not hasattr(torch._C, "_storage_Use_Count"), reason="this torch never turns a filter")
 
@@ -106,11 +106,11 @@ def test_one_that_there_is_no_memory_to_restore_is_restored_later(monkeypatch):
     def no_memory(*_):
         raise torch.cuda.OutOfMemoryError
 
-    weight, kept = torch.randn(8, 8, 3, 3), filters.Filters()
+    weight, kept = torch.randn(8, 8, 3, 3), channels_last.ChannelsLastWeights()
     values = weight.clone()
     kept.turn("a", [weight])
     with monkeypatch.context() as patch:
-        patch.setattr(filters, "_reorder", no_memory)
+        patch.setattr(channels_last, "_reorder", no_memory)
         kept.restore()
     kept.restore("another region")
     assert not weight.is_contiguous()

@@ -131,7 +131,7 @@ class Observer:
         """A wrapper may hide the parameters' names, so the code that it calls is asked too."""
         for role, names in self._parameters.items():
             for name in filter(frame.f_code.co_varnames.__contains__, names):
-                self._recorder.give_role(role, frame.f_locals.get(name))
+                self._recorder.transcript.give_role(role, frame.f_locals.get(name))
 
     def _judge(self, frame: FrameType) -> _Action:
         code, namespace = frame.f_code, frame.f_globals

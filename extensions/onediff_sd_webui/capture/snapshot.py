@@ -231,7 +231,7 @@ class Snapshot:
             return
         if issubclass(kind, nn.Module):
             self.packages.add(package_of(kind.__module__))
-        members, shared = vars(kind), _copies_of_members(kind)  # type: ignore[arg-type]
+        members, shared = vars(kind), _copies_of_members(kind)
         if shared != [members]:
             shared[:] = [_copy_of(members)]
         self._watch_table(members, shared[0])

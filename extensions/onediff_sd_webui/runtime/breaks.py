@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ..capture.canonical import name_of
-from ..capture.record import RecordedPiece, Recorder
+from ..capture.record import Recorder
 from ..capture.structure import flatten, rebuild
+from ..capture.transcript import RecordedPiece
 from ..capture.values import SHARED
 from ..graph.ambient import Ambient
 from ..graph.nodes import Ineligible, Unsettled

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from ..cache import machine
 from ..cache.memos import Memo
 from ..cache.store import make_key
-from ..capture.record import RecordedPiece
+from ..capture.transcript import RecordedPiece
 from ..engines.base import Engine, Runner, Task
 from ..engines.diagnosis import EngineFailure, cause_of, is_the_machines_fault
 from ..engines.program import Program

@@ -49,8 +49,8 @@ class CompiledFunction(Region):
                 model.give_back()
 
     def _outermost(self) -> list[nn.Module]:
-        if self.module is not None or self._guards is None:
+        if self.module is not None or self.router.guards is None:
             return [self.module] if self.module is not None else []
-        reached = [module for _, module in self._guards.snapshot.modules]
+        reached = [module for _, module in self.router.guards.snapshot.modules]
         inner = {child for module in reached for child in module.children()}
         return [module for module in reached if module not in inner]

@@ -20,8 +20,9 @@ from ..capture.guards import Guards, refuse_gradients
 from ..capture.layers import LayerRecorder
 from ..capture.low_rank import LoraCollector
 from ..capture.observer import Observer
-from ..capture.record import RecordedPiece, Recorder
+from ..capture.record import Recorder
 from ..capture.structure import flatten, flatten_call, layouts_of, rebuild
+from ..capture.transcript import RecordedPiece
 from ..graph.ambient import Ambient
 from ..graph.nodes import Ineligible, Unsettled, results_of
 from ..reporting import count

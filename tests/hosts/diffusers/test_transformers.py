@@ -315,3 +315,27 @@ def test_restore_leaves_the_hooks_as_they_were(tmp_path):
         assert torch.equal(draw(od.restore(pipe), arguments), draw(plain, arguments))
     link = pipe.transformer.transformer_blocks[0]._diffusers_hook._fn_refs[0]
     assert moved.graph_calls == 0 and link.forward.__func__ is type(pipe.transformer.transformer_blocks[0]).forward
+
+
+# Beside torch.compile
+
+
+def test_blocks_that_torch_compile_runs_are_left_to_it(caplog):
+    small.named("WanAnimatePipeline")
+    pipe, prompt = small.flux()
+    (pipe, plain), arguments = compiled_pair(pipe), {**prompt(10), "output_type": "latent"}
+    with_blocks = matches(pipe, plain, arguments).graph_calls
+    pipe.transformer.compile_repeated_blocks(backend="eager", fullgraph=True)
+    moved = matches(pipe, plain, arguments)
+    assert (moved.graph_calls, moved.eager_calls) == (with_blocks - 2 * 3, 0)  # two steps of three blocks
+    assert caplog.text.count("torch.compile runs it") == 1
+
+
+def test_only_the_attention_is_left_out_for_flex_attention(caplog):
+    small.named("WanAnimatePipeline")
+    pipe, prompt = small.flux()
+    (pipe, plain), arguments = compiled_pair(pipe), {**prompt(10), "output_type": "latent"}
+    with diffusers.attention_backend("flex"):
+        assert matches(pipe, plain, arguments).eager_calls == 0
+    assert {name.rpartition(".")[2] for name in report_of(pipe.transformer).breaks} == {"attn"}
+    assert caplog.text.count("flex_attention, which") == 1

@@ -126,7 +126,7 @@ def _native_step(
     slots = {id(weight): slot for slot, weight in enumerate(parameters)}
     recorder = Recorder(inputs, lambda tensor: slots.get(id(tensor)))
     if is_a_unet:
-        recorder.give_role(TIMESTEP, inputs[1])
+        recorder.transcript.give_role(TIMESTEP, inputs[1])
     results, outline = flatten(recorder.record(model, *inputs))
     recording = recorder.cut(results)
     graph = serialise.loads(serialise.dumps(recording.graph).replace('"meta"', '"cuda:0"'))

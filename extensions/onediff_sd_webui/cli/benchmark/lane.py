@@ -109,8 +109,8 @@ class Lane:
         samples = []
         for _ in range(10):
             start = time.perf_counter()
-            call, _, reachable, route = region.look_up(
-                region.job, tuple(inputs), {"added_cond_kwargs": None, "return_dict": False}
+            call, _, reachable, route = region.router.look_up(
+                region.job, region.scope, tuple(inputs), {"added_cond_kwargs": None, "return_dict": False}
             )
             middle = time.perf_counter()
             cast(Route, route).executables[0].arguments(region.job, call.inputs, reachable)
