@@ -1,7 +1,9 @@
 """Which parts of a model are regions of their own."""
 
 import inspect
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
 
 from torch import nn
 
@@ -41,10 +43,11 @@ def layers_in(
         vouched, is_foreign = host.vouch_for(child), bool(is_wrapped(child))
         if (child in blocks and not is_foreign) or is_lora_layer(child) or (vouched and not child._modules):
             continue
-        if isinstance(child, (nn.Linear, nn.Conv2d, nn.Conv3d)):
-            is_worth = takes_single_layers(child) and not (is_nested and child.weight.numel() < _SMALLEST_WEIGHT)
-        else:
-            is_worth = _does_several_things(child) and not any(each in blocks for each in child.modules())
+        if matmuls := _bare_matmuls_in(child):
+            is_small = is_nested and all(each.weight.numel() < _SMALLEST_WEIGHT for each in matmuls)
+            if is_small or not all(map(takes_single_layers, matmuls)):
+                continue
+        is_worth = matmuls or (_does_several_things(child) and not any(each in blocks for each in child.modules()))
         if is_worth and not is_foreign:
             yield prefix + name, child
         inside = f"{prefix}{name}.", is_nested or is_foreign
@@ -70,6 +73,14 @@ def into_blocks(transformer: nn.Module) -> Patched:
     taken = {path: UNDER_TORCH_COMPILE for path, each in blocks.items() if each.get("_compiled_call_impl")}
     before = entrances()
     return Patched("it is a transformer", taken, lambda: entrances() == before)
+
+
+def _bare_matmuls_in(module: nn.Module) -> list[Any]:
+    """Its layers, if it is a single one or a feed-forward without a gate. A graph has nothing to fuse in those."""
+    layers = [each for each in module.modules() if isinstance(each, (nn.Linear, nn.Conv2d, nn.Conv3d))]
+    names = " ".join(type(each).__name__ for each in module.modules())
+    is_plain = names.startswith(("FeedForward", "MLP")) and len(layers) == 2 and not re.search("GLU|Norm", names)
+    return layers if is_plain or layers == [module] else []
 
 
 def _does_several_things(module: nn.Module) -> bool:

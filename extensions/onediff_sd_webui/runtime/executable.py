@@ -96,14 +96,14 @@ class Executable:
             memory.derived.drop_replaced(binding.region, dict(zip(binding.weight_slots, map(id, weights), strict=True)))
         if program.filters and job.settings.channels_last:
             memory.channels_last.turn(binding.region, map(weights.__getitem__, program.filters))
+        if not (program.derived or program.halved_inputs or program.per_prompt):
+            return Arguments(inputs, weights, (), job.settings.capture_lasts, version, False, job.tell)
         wanted = [
             Wanted(each.op, {i: inputs[i] for i in each.inputs}, [weights[i] for i in each.weights], each.bytes)
             for each in program.derived
         ]
         halves: list[Any] = [inputs[position].chunk(2) for position in program.halved_inputs]
-        derived, are_equal = (
-            memory.derived.fetch(wanted, version, halves, binding.is_part) if wanted or halves else ([], False)
-        )
+        derived, are_equal = memory.derived.fetch(wanted, version, halves, binding.is_part)
         shares_halves = bool(halves) and are_equal
         kept = self._of_the_prompt(job, inputs, weights, version) if program.per_prompt else None
         return Arguments(inputs, weights, derived, job.settings.capture_lasts, version, shares_halves, job.tell, kept)
@@ -122,9 +122,9 @@ class Executable:
     def outputs(self, job: Job, inputs: Sequence[Tensor], reachable: list[Tensor]) -> list[Tensor]:
         """Of its own graph, whatever step this is."""
         with plain_torch(), job.memory.derived.lock:
-            outputs: list[Tensor] = self._binding.host_functions.lend_to(
-                self.runner, self.arguments(job, inputs, reachable)
-            )
+            functions, arguments = self._binding.host_functions, self.arguments(job, inputs, reachable)
+            is_alone = not (functions.callees or functions.attention)
+            outputs: list[Tensor] = self.runner(arguments) if is_alone else functions.lend_to(self.runner, arguments)
         for check in self.checks:
             check(outputs)
         return outputs
