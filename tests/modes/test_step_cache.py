@@ -283,6 +283,7 @@ def test_a_unet_that_runs_block_by_block_skips_the_same_layers(steps):
     blocks = []
     for step in range(7):
         given = noise(0) + 0.05 * step * noise(100), torch.tensor([900.0 - 10 * step]), noise(200, 1, 77, 48)
+        apart.current_sampling_percent = step / 7  # as sd-webui-controlnet notes it
         with counting() as moved:
             result = apart(*given)
         blocks.append(moved.graph_calls)

@@ -63,6 +63,7 @@ class _Direction:
     ) -> None:
         self.model, self._job, self._mode, self._regions = model, job, mode, regions
         self._patches, self._packages, self._changes = patches, packages_of(model.modules()), 0
+        self._own_names = _names_in(type(model))
         blocks = {block for _, block in blocks_in(model)}
         inside = {each for block in blocks for each in block.modules()} - blocks
         # Each module that would meet a stand-in, with the patches that would then see it.
@@ -108,13 +109,22 @@ class _Direction:
         """It changes with whatever the model computes. Skipped blocks run no guards, so all are asked here."""
         modules = list(self.model.modules())
         self._changes += sum(region.has_changed() for region in list(self._regions.values()))
-        switches = [each for each in vars(self.model).values() if isinstance(each, (int, float, str))]
+        named = map(vars(self.model).get, self._own_names)  # ControlNet notes each step's progress on the model
+        switches = [each for each in named if isinstance(each, (int, float, str))]
         weights = (each for module in modules for each in module._parameters.values() if each is not None)
         with torch._C.DisableTorchFunctionSubclass():  # offloading makes new meta tensors all the time
             versions = [(id(each), version_of(each)) for each in weights if not each.is_meta]
         with contextlib.suppress(Ineligible):
             switches.append(self._job.host.token())  # type: ignore[arg-type]
         return self._changes, *switches, *versions, state_of_loras(filter(is_lora_layer, modules))
+
+
+def _names_in(kind: type) -> set[str]:
+    """The attributes that its methods may read."""
+    members = (each for base in kind.__mro__ for each in vars(base).values())
+    methods = filter(inspect.isfunction, (each.fget if isinstance(each, property) else each for each in members))
+    codes = (getattr(inspect.unwrap(each), "__code__", each.__code__) for each in methods)
+    return {name for code in codes for name in code.co_names}
 
 
 @functools.lru_cache(maxsize=64)
