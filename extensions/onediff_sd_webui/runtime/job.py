@@ -101,7 +101,8 @@ class Job:
         self.report.breaks.update(causes)
         self.report.patched.update(causes)
         for name, cause in causes.items():
-            self.tell(f"{name} runs outside the graph because {cause}", cause)
+            what = "runs outside the graph" if "." in name else "is not compiled as a whole"
+            self.tell(f"{name} {what} because {cause}", cause)
 
     def tell(self, message: str, cause: str = "") -> None:
         """One patch usually touches many blocks on every step, so each cause is told once."""
