@@ -104,8 +104,10 @@ class A1111(Adapter):
         return super().trust(code, namespace, _MODEL_PACKAGES)
 
     def patch_in(self, module: nn.Module) -> str | None:
+        if lora.has_unmerged_network(module):
+            return 'its LoRA is unmerged ("Lora/Networks: use old method" is on)'
         is_reached = shared.loaded_hypernetworks and type(module).__name__.endswith("CrossAttention")
-        return "it is a hypernetwork" if is_reached else None
+        return "it has a hypernetwork" if is_reached else None
 
     def wraps_without_effect(self, module: nn.Module, forward: Any) -> bool:
         """Hypertile leaves its wrappers in place when it is switched off."""

@@ -46,6 +46,13 @@ def unmerged_networks() -> tuple[Any, ...] | None:
     return _wanted(networks) if networks is not None and _is_functional() else None
 
 
+def has_unmerged_network(layer: nn.Module) -> bool:
+    networks = _networks()
+    if networks is None or not _is_functional() or isinstance(layer, nn.MultiheadAttention):
+        return False
+    return any(vars(layer).get("network_layer_name") in net.modules for net in networks.loaded_networks)
+
+
 class Merger:
     def __init__(self, modules: Sequence[nn.Module], note_seconds: Callable[[float], None]) -> None:
         self._note_seconds = note_seconds
