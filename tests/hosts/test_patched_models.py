@@ -91,7 +91,7 @@ def test_a_patch_gets_each_calls_own_ids(cache):
     ids = [[uuid.uuid4()], [uuid.uuid4()]]
     (first, report), (second, _) = (run(model, cache, 2, patches=patches, uuids=each) for each in ids)
     assert (first.recordings, second.recordings, seen) == (2, 0, [ids[0], ids[0], ids[1], ids[1]])
-    assert in_words(report) == "Sped up, except 1 layer that an extension changes."
+    assert in_words(report) == "Sped up, except a patch from an extension."
 
 
 def test_a_layer_that_merges_a_lora_on_each_call_is_left_to_do_so(cache):

@@ -6,6 +6,7 @@ import re
 from ..capture.vouched import PACKED
 from ..modes.registry import MODES
 from ..runtime.job import Report
+from .patchers.options import HAS_A_PATCH, IS_A_PATCH
 
 # By a part of the name of its file, its function or its folder. Any other extension is called by its folder.
 _KNOWN_PATCHES = {
@@ -14,18 +15,20 @@ _KNOWN_PATCHES = {
     "controlnet": "ControlNet",
     "hypertile": "Hypertile",
     "hypernetwork": "a hypernetwork",
+    "loraisunmerged": "an unmerged LoRA",
     "freeu": "FreeU",
+    "freelunch": "FreeU",
     "tomesd": "token merging",
     "tilevae": "Tiled VAE",
 }
 _FOLDER = re.compile(r"(?:extensions|extensions-builtin|custom_nodes)[/\\]([^/\\]+)[/\\]")
-_OTHER_CODE = ("it is a patch", "it has a hook", "other code runs", "its forward was replaced")
+_OTHER_CODE = (IS_A_PATCH, HAS_A_PATCH, "it has a hook", "other code runs", "its forward was replaced")
 
 
 def in_words(report: Report) -> str:
     if not report.sped_up:
         return "Not sped up."
-    exceptions = [*_layers(report), *_regions(report)]
+    exceptions = [*_layers(report), *_patches(report), *_regions(report)]
     line = f"Sped up, except {', and '.join(exceptions)}." if exceptions else "Sped up."
     modes = [
         MODES[name].title.lower() + ("" if level is True else f" ({level})") for name, level in report.modes.items()
@@ -34,15 +37,29 @@ def in_words(report: Report) -> str:
 
 
 def _layers(report: Report) -> list[str]:
-    patched = list(report.patched.items())
-    # The regions around a patched layer name the same cause.
-    outer = {(name[:dot], cause) for name, cause in patched for dot, letter in enumerate(name) if letter == "."}
     clauses = collections.Counter(
         "that must be unpacked or fetched on each step" if cause == PACKED else f"that {_author(cause)} changes"
-        for name, cause in patched
-        if (name, cause) not in outer and (cause == PACKED or _author(cause))
+        for name, cause in _innermost(report)
+        if not _is_between_blocks(name, cause) and (cause == PACKED or _author(cause))
     )
     return [f"{_counted(count, 'layer')} {clause}" for clause, count in clauses.items()]
+
+
+def _patches(report: Report) -> list[str]:
+    authors = (_author(cause) for name, cause in _innermost(report) if _is_between_blocks(name, cause))
+    return [f"a patch from {author}" for author in dict.fromkeys(authors) if author]
+
+
+def _innermost(report: Report) -> list[tuple[str, str]]:
+    """The patched layers with their causes, without the regions around them that name the same cause."""
+    patched = list(report.patched.items())
+    outer = {(name[:dot], cause) for name, cause in patched for dot, letter in enumerate(name) if letter == "."}
+    return [each for each in patched if each not in outer]
+
+
+def _is_between_blocks(name: str, cause: str) -> bool:
+    """Such a patch changes no layer. One that the model's own `forward` meets goes by the model's name."""
+    return cause.startswith(IS_A_PATCH) or "." not in name
 
 
 def _regions(report: Report) -> list[str]:

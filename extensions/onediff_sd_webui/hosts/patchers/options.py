@@ -11,10 +11,14 @@ from typing import Any
 from torch import nn
 
 from ...capture.patches import Patched
+from ...runtime.blocks import blocks_in
 
 NAME = "transformer_options"
+IS_A_PATCH, HAS_A_PATCH = "it is a patch", "it has a patch"  # said of one between blocks, and of a layer that runs one
+_WRAPPER = "wrapper"
 _ON_NORMS, _ON_ATTENTION = "group_norm_wrapper", "optimized_attention_override"
-_ON_THE_WHOLE = ("block_modifiers", "block_inner_modifiers")
+_IN_SEQUENCES = "block_inner_modifiers"
+_ON_THE_WHOLE = ("block_modifiers", _IN_SEQUENCES)
 _PATCH_KEYS = frozenset({"patches", "patches_replace", _ON_NORMS, _ON_ATTENTION, *_ON_THE_WHOLE})
 _FOR_THE_SAMPLER = frozenset({"callbacks", "wrappers"})
 # The model's own code names these, but only to pass them to patches.
@@ -39,18 +43,27 @@ def refuse_patches(options: Options, module: nn.Module, is_whole: bool, describe
     """If a call of this model, block or layer could run one."""
     layers: dict[str, str] = {}
     for kind, patch in _patches_in(options, module, is_whole):
-        if (path := kind if kind in _BETWEEN_BLOCKS or kind in _ON_THE_WHOLE else "") not in layers:
-            layers[path] = f"it is a patch ({kind}: {describe(patch)})"
-    if layers:
-        raise Patched(next(iter(layers.values())), layers)
+        if (path := kind if kind in _BETWEEN_BLOCKS or kind in (*_ON_THE_WHOLE, _WRAPPER) else "") not in layers:
+            layers[path] = f"{IS_A_PATCH if path else HAS_A_PATCH} ({kind}: {describe(patch)})"
+    if not layers:
+        return
+    cause = next(iter(layers.values()))
+    if not is_whole:
+        layers.pop(_IN_SEQUENCES, None)  # the whole model has named it
+    elif any(blocks_in(module)):
+        layers.pop("", None)  # the blocks that it reaches name themselves
+    raise Patched(cause, layers)
 
 
 def _patches_in(options: Options, module: nn.Module, is_whole: bool) -> Iterator[tuple[str, Any]]:
     """Each with its kind."""
     if is_whole:
         for wrappers in options.get("wrappers", {}).get("diffusion_model", {}).values():
-            yield from (("wrapper", each) for each in wrappers)
+            yield from ((_WRAPPER, each) for each in wrappers)
         yield from ((kind, each) for kind in _ON_THE_WHOLE for each in options.get(kind) or ())
+    elif isinstance(module, nn.Sequential):  # Forge's, around a single convolution; one with blocks has no region
+        yield from ((_IN_SEQUENCES, each) for each in options.get(_IN_SEQUENCES) or ())
+        return
     if options.get(_ON_NORMS):
         yield _ON_NORMS, options[_ON_NORMS]
     if hasattr(module, "in_layers"):  # a ResBlock
