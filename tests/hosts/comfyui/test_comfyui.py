@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from full_size_models import CHECKPOINT
+from layout import DIVIDED_UNET
 from playwright.sync_api import expect, sync_playwright
 from real_comfyui import IP_ADAPTER_PACK, TORCH_ATTENTION, ComfyUI, Workflow, write_models
 from real_webui import REPOSITORY
@@ -108,7 +109,8 @@ def freeu(flow, model):
 def test_a_patch_on_either_side_of_the_node(where, comfyui):
     patched = compare(comfyui, sd15(**{where: freeu}, size=128))
     assert error(patched.latents, comfyui.run(sd15(size=128)(unchanged)).latents) > 1e-2
-    assert patched.shown["OneDiff"].startswith("Sped up, except 12 layers that an extension changes.")
+    assert patched.shown["OneDiff"].startswith("Sped up, except a patch from FreeU.")
+    assert patched.graph_calls == 2 * DIVIDED_UNET
     assert comfyui.run(sd15(**{where: freeu}, size=128)(onediff())).recordings == 0
 
 
@@ -296,14 +298,17 @@ def test_one_name_for_workflows_with_and_without_an_ip_adapter(order, comfyui):
         for has_adapter in order:
             picture = run(has_adapter, node)
             assert error(picture.latents, expected[has_adapter]) < EXACT
-            assert (picture.graph_calls, picture.eager_calls) == (2, 0)
             # On a busy machine `auto` keeps no timing, and may choose another engine after a restart.
             chosen = {row["engine"] for row in picture.status["compiled"]}
             if engines.setdefault(has_adapter, chosen) == chosen:
                 assert (picture.compiles > 0) == (node == "save")
             shown = picture.shown["ModelSpeedup" if node == "save" else "ModelGraphLoader"]
             # Its patch of the middle block is at a place that only some versions of ComfyUI have.
-            assert re.match("Sped up, except 1[56] layers that IP-Adapter" if has_adapter else r"Sped up\.", shown)
+            said = re.match("Sped up, except (1[56]) layers that IP-Adapter" if has_adapter else r"Sped up\.", shown)
+            assert said, shown
+            # A patched transformer runs three groups of layers and five projections, in the place of one graph.
+            calls_per_step = DIVIDED_UNET + int(said[1]) * (3 + 5 - 1) if has_adapter else 1
+            assert (picture.graph_calls, picture.eager_calls) == (2 * calls_per_step, 0)
     assert not store.damaged() and any(name in entry.about.labels for entry in store.entries())
     assert not list(comfyui.data.parent.glob("**/unet*.graph")) and not (comfyui.data / "unet").exists()
 

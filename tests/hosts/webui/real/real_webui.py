@@ -100,7 +100,7 @@ class Picture:
     left_behind: int
     status: dict
     images: list
-    holes: list
+    patched: list  # the names of the layers that other code changes
 
     @property
     def engine(self):
@@ -112,9 +112,9 @@ class Picture:
         return self.counted["graph_calls"], self.counted["eager_calls"]
 
     @property
-    def kinds_of_hole(self):
+    def patched_kinds(self):
         """The last part of each one's path."""
-        return {name.rpartition(".")[2] for name in self.holes}
+        return {name.rpartition(".")[2] for name in self.patched}
 
     def assert_same_as(self, eager, engine="replay"):
         assert self.engine == engine, self.status["job_notices"]
@@ -240,7 +240,7 @@ class WebUI:
             left_behind=probed["left_behind"],
             status=after,
             images=images,
-            holes=probed["holes"],
+            patched=probed["patched"],
         )
 
     def eager(self, *args, **fields):

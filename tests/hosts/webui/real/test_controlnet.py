@@ -1,11 +1,10 @@
 """Beside the real sd-webui-controlnet, where the WebUI has it."""
 
 import pytest
+from layout import DIVIDED_CONTROL_MODEL, DIVIDED_UNET, RES_BLOCKS, UPSAMPLERS, with_patched_attention
 from real_webui import control_units, seeded_image
 
 pytestmark = pytest.mark.host
-BLOCKS = 41 + 7  # under a replaced forward, a CPU also compiles the single layers between them
-BLOCKS_WITHOUT_ATTENTION, CONTROL_BLOCKS = 25, 17
 PARTLY = "replay (partly eager)"
 
 
@@ -18,7 +17,7 @@ def webui(launch):
 def test_the_blocks_of_both_models_are_compiled(webui):
     plain = webui.compiled()
     controlled = webui.compare(**control_units({}))
-    assert controlled.calls == (2 * (BLOCKS + CONTROL_BLOCKS) + 1, 0)
+    assert controlled.calls == (2 * (DIVIDED_UNET + DIVIDED_CONTROL_MODEL) + 1, 0)
     assert controlled.latent_error(plain) > 1e-2
     after = webui.compiled()
     assert (after.calls, after.latent_error(plain)) == ((3, 0), 0)
@@ -36,12 +35,12 @@ def test_several_units_with_start_and_end_steps(webui):
     units = control_units({"guidance_end": 0.3}, {"guidance_start": 0.2, "weight": 0.6, "image": seeded_image(2)})
     picture = webui.compare(steps=4, **units)
     assert picture.counted["eager_calls"] == 0
-    assert (picture.counted["graph_calls"] - 1 - 4 * BLOCKS) / CONTROL_BLOCKS in (4, 5, 6)
+    assert (picture.counted["graph_calls"] - 1 - 4 * DIVIDED_UNET) / DIVIDED_CONTROL_MODEL in (4, 5, 6)
 
 
 def test_hires_fix(webui):
     picture = webui.compare(enable_hr=True, hr_scale=2, denoising_strength=0.6, **control_units({}))
-    assert picture.calls == (4 * (BLOCKS + CONTROL_BLOCKS) + 1, 0)
+    assert picture.calls == (4 * (DIVIDED_UNET + DIVIDED_CONTROL_MODEL) + 1, 0)
 
 
 def test_twenty_different_requests_record_nothing(webui):
@@ -51,7 +50,7 @@ def test_twenty_different_requests_record_nothing(webui):
         lora = ["", "<lora:full-size-A:0.7>", "<lora:full-size-B:1>", "<lora:full-size-A:0.2>"][number // 5]
         job = {"prompt": f"tower number {number}{lora}", "seed": number, "steps": 1}
         picture = webui.compiled(**job, **control_units({"image": seeded_image(number)}))
-        assert (picture.counted["recordings"], picture.calls) == (0, (BLOCKS + CONTROL_BLOCKS + 1, 0))
+        assert (picture.counted["recordings"], picture.calls) == (0, (DIVIDED_UNET + DIVIDED_CONTROL_MODEL + 1, 0))
         assert previous is None or picture.latent_error(previous) > 1e-2
         previous = picture
     previous.assert_same_as(webui.eager(**job, **control_units({"image": seeded_image(number)})))
@@ -62,7 +61,8 @@ def test_an_ip_adapter_costs_only_the_cross_attention(webui):
 
     unit = {"module": "ip-adapter_clip_h", "model": "ip-adapter_sd15", "ipadapter_input": [image_embedding()]}
     picture = webui.compare(engine=PARTLY, **control_units({**unit, "image": None}))
-    assert (picture.calls, picture.kinds_of_hole, len(picture.holes)) == ((2 * BLOCKS + 1, 0), {"attn2"}, 16)
+    assert (picture.patched_kinds, len(picture.patched)) == ({"attn2"}, 16)
+    assert picture.calls == (2 * with_patched_attention(full_size=True) + 1, 0)
     assert "plugable_ipadapter.py" in picture.comments
     assert picture.latent_error(webui.compare()) > 1e-2
 
@@ -70,7 +70,7 @@ def test_an_ip_adapter_costs_only_the_cross_attention(webui):
 @pytest.mark.parametrize("mode", ["reference_only", "reference_adain+attn"])
 def test_reference_mode_leaves_the_res_blocks_compiled(mode, webui):
     picture = webui.compare(engine=PARTLY, **control_units({"module": mode, "model": "None"}))
-    assert picture.counted["graph_calls"] >= 4 * BLOCKS_WITHOUT_ATTENTION
+    assert picture.counted["graph_calls"] >= 4 * (RES_BLOCKS + UPSAMPLERS)
     assert "hook.py" in picture.comments
     assert picture.latent_error(webui.compare()) > 1e-2
 

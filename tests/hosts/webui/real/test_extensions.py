@@ -1,9 +1,9 @@
 """Beside other people's real extensions, where the WebUI has them."""
 
 import pytest
+from layout import DIVIDED_UNET, with_patched_attention
 
 pytestmark = pytest.mark.host
-BLOCKS = 41
 PARTLY = "replay (partly eager)"
 
 
@@ -13,7 +13,9 @@ def test_freeu(launch):
     with launch("--nowebui", extensions=["sd-webui-freeu"], full_size=True) as webui:
         picture = webui.compare(engine=PARTLY, steps=3, **late)
         assert "sd-webui-freeu" in picture.comments
-        assert picture.counted["graph_calls"] >= 2 * BLOCKS
+        # The first step meets it at the first skip connection, and has graphs for what follows.
+        upward = 12 + 9 + 3 + 1  # ResBlocks, transformers, upsamplers and the output layers
+        assert picture.calls == (upward + 2 * DIVIDED_UNET + 1, 0)
         assert picture.latent_error(webui.eager(steps=3)) > 1e-2
 
 
@@ -62,7 +64,9 @@ def hako_mikans(launch):
 
 def test_regional_prompters_attention_mode_costs_only_the_cross_attention(hako_mikans):
     picture = hako_mikans.compare(engine=PARTLY, **regions("Attention"))
-    assert (picture.calls, picture.kinds_of_hole, len(picture.holes)) == ((2 * 4 + 1, 0), {"attn2"}, 16)
+    assert (picture.patched_kinds, len(picture.patched)) == ({"attn2"}, 16)
+    # The prompt attends once for each region, and the negative prompt has a call of its own.
+    assert picture.calls == (4 * (with_patched_attention(runs=2) + with_patched_attention()) + 1, 0)
     assert picture.latent_error(hako_mikans.compare(prompt=regions("")["prompt"])) > 1e-2
 
 
@@ -74,13 +78,14 @@ def test_regional_prompters_latent_mode_costs_only_the_linear_layers(lora, hako_
     assert "sd-webui-regional-prompter" in picture.comments
     if not lora:  # it gives each region its own LoRAs, which then run as side computations in any layer
         assert picture.counted["eager_calls"] == 0, picture.comments
-        assert picture.kinds_of_hole >= {"to_q", "to_k", "to_v", "proj"} and len(picture.holes) == 184
+        assert picture.patched_kinds >= {"to_q", "to_k", "to_v", "proj"} and len(picture.patched) == 184
     assert picture.latent_error(hako_mikans.compare(prompt=job["prompt"])) > 1e-2
 
 
 def test_negpip_costs_only_the_cross_attention(hako_mikans):
     job = {"prompt": "a lighthouse (fog:-1.5)", "alwayson_scripts": {"NegPiP": {"args": [True]}}}
     picture = hako_mikans.compare(engine=PARTLY, **job)
-    assert (picture.calls, picture.kinds_of_hole, len(picture.holes)) == ((5, 0), {"attn2"}, 16)
+    assert (picture.patched_kinds, len(picture.patched)) == ({"attn2"}, 16)
+    assert picture.calls == (4 * with_patched_attention(runs=2) + 1, 0)  # for each half of the batch
     without = {**job, "alwayson_scripts": {"NegPiP": {"args": [False]}}}
     assert picture.latent_error(hako_mikans.compare(**without)) > 1e-3

@@ -3,10 +3,10 @@
 import itertools
 
 import pytest
+from layout import DIVIDED_CONTROL_MODEL, DIVIDED_UNET
 from real_webui import control_units, is_neo, is_reforge
 
 pytestmark = pytest.mark.host
-CONTROL_BLOCKS = 17
 LARGER = {"width": 128, "height": 128}  # so that the middle block has more than one token
 PARTLY = "replay (partly eager)"
 
@@ -57,7 +57,7 @@ def test_it_is_compiled_throughout(job, webui):
 def test_controlnet(webui):
     names = webui.client.get("/controlnet/model_list").json()["model_list"]
     picture = webui.compare(**control_units({"module": "None", "model": next(n for n in names if "control" in n)}))
-    assert picture.calls == (2 * (1 + CONTROL_BLOCKS) + 1, 0)
+    assert picture.calls == (2 * (1 + DIVIDED_CONTROL_MODEL) + 1, 0)
     assert picture.latent_error(webui.compiled()) > 1e-2
 
 
@@ -74,19 +74,29 @@ def test_the_step_cache_alone_and_under_controlnet(webui):
     assert 1e-4 < controlled.latent_error(webui.compiled(**{**cached, "steps": 10, "script_args": []}, **units)) < 0.5
 
 
-def test_a_patch_between_blocks_is_a_hole(webui):
+def test_a_patch_between_blocks_divides_only_the_unet(webui):
     freeu = script(webui, "freeu", True, 1.4, 1.4, 0.5, 0.5)
     picture = webui.compare(engine=PARTLY, **freeu, **LARGER)
-    assert picture.calls == (3, 0), picture.comments
+    assert (picture.calls, picture.patched) == ((2 * DIVIDED_UNET + 1, 0), ["UNet.output_block_patch"])
     assert "output_block_patch" in picture.comments
     assert is_reforge(webui.folder) or "forge_freeu.py" in picture.comments
     assert picture.latent_error(webui.compiled(**LARGER)) > 1e-2
 
 
-def test_a_patch_on_one_attention_is_a_hole(webui):
+def test_a_patch_on_one_attention_divides_only_its_transformer(webui):
     picture = webui.compare(engine=PARTLY, **script(webui, "perturbedattention", True, 9), **LARGER)
-    assert picture.calls == (2 * 2 + 1, 0), picture.comments
+    # Each step has a plain call and a patched one, whose middle transformer runs three groups and five projections.
+    assert picture.calls == (2 * (1 + DIVIDED_UNET - 1 + 3 + 5) + 1, 0), picture.comments
+    assert picture.patched == ["UNet.middle_block.1", "UNet.middle_block.1.transformer_blocks.0"]
     assert picture.latent_error(webui.compiled(**LARGER)) > 1e-3
+
+
+def test_a_patch_around_each_layer_also_reaches_those_between_blocks(webui):
+    if is_reforge(webui.folder):
+        pytest.skip("this test is for Forge")
+    picture = webui.compare(probe="layer modifier", engine=PARTLY, **LARGER)
+    assert (picture.calls, picture.patched) == ((2 * DIVIDED_UNET + 1, 0), ["UNet.block_inner_modifiers"])
+    assert picture.latent_error(webui.compiled(**LARGER)) > 1e-2
 
 
 def test_it_steps_aside_for_the_hosts_torch_compile(webui):
@@ -102,8 +112,8 @@ def test_a_transformer(storage, webui):
     if "flux" not in storage and not is_neo(webui.folder):
         pytest.skip("this test is for Forge Neo")
     webui.compiled(probe=storage)  # in which its layers convert their biases
-    has_holes = storage in ("flux in gguf", "chroma")  # whose blocks add to their inputs in place
-    picture = webui.compare(probe=storage, engine=PARTLY if has_holes else "replay")
+    has_breaks = storage in ("flux in gguf", "chroma")  # whose blocks add to their inputs in place
+    picture = webui.compare(probe=storage, engine=PARTLY if has_breaks else "replay")
     assert picture.counted["graph_calls"] >= 2 * 5 + 1 and picture.counted["eager_calls"] == 0, picture.comments
     assert picture.latent_error(webui.compiled()) > 1e-2
 

@@ -1,13 +1,15 @@
 """What people do beyond plain txt2img, with what A1111 itself offers."""
 
 import pytest
+from layout import DIVIDED_UNET, with_divided_transformers
 from PIL import Image
 from real_webui import encoded
 from seeded_weights import LORA_KINDS
 
 pytestmark = pytest.mark.host
-BLOCKS = 41
 HIRES = {"enable_hr": True, "hr_scale": 1.25, "denoising_strength": 0.6}
+HYPERNETWORK = {"prompt": "a lighthouse<hypernet:hyper:1>"}
+HYPERTILE = {"settings": {"hypertile_enable_unet": True, "hypertile_max_tile_unet": 128}}
 MASK = encoded(Image.radial_gradient("L"))
 PARTLY = "replay (partly eager)"
 
@@ -114,17 +116,19 @@ def test_the_vaes_retry_in_fp32(webui):
 
 
 @pytest.mark.parametrize(
-    ("job", "cause", "holes"),
+    ("job", "cause", "kinds", "calls_per_step"),
     [
-        ({"probe": "late patch"}, "late_patch in extensions/probe", {"0"}),
-        ({"prompt": "a lighthouse<hypernet:hyper:1>"}, "hypernetwork", {"a part of UNet"}),
-        ({"settings": {"hypertile_enable_unet": True, "hypertile_max_tile_unet": 128}}, "hypertile", {"attn1"}),
+        # One narrow transformer is divided into two attentions and a feed-forward.
+        ({"probe": "late patch"}, "late_patch in extensions/probe", {"0"}, DIVIDED_UNET - 1 + 3),
+        # Each has two projections of its own, and four for each patched attention.
+        (HYPERNETWORK, "hypernetwork", {"attn1", "attn2"}, with_divided_transformers(1, 2 + 2 * 4)),
+        (HYPERTILE, "hypertile", {"attn1"}, with_divided_transformers(2, 2 + 4)),
     ],
 )
-def test_only_a_patch_runs_outside_the_graph(job, cause, holes, webui):
+def test_only_a_patch_runs_outside_the_graph(job, cause, kinds, calls_per_step, webui):
     webui.compiled()
     patched = webui.compare(engine=PARTLY, **job)
-    assert (patched.calls, patched.kinds_of_hole) == ((5, 0), holes), patched.comments
+    assert (patched.calls, patched.patched_kinds) == ((4 * calls_per_step + 1, 0), kinds), patched.comments
     assert cause in patched.comments
     assert any(cause in notice and "UNet" in notice for notice in patched.status["job_notices"])
     assert patched.latent_error(webui.compare()) > 1e-3
@@ -137,11 +141,13 @@ def test_token_merging(webui):
     assert merged.latent_error(eager) < 2e-3 < merged.latent_error(webui.compare()) / 10
     assert merged.pixel_error(eager) <= 2
     assert (merged.engine, "tomesd" in merged.comments) == (PARTLY, True)
-    assert merged.counted["graph_calls"] >= 4  # in its first step it makes a generator, which changes the model
+    assert (merged.counted["eager_calls"], merged.patched_kinds, len(merged.patched)) == (0, {"0"}, 16)
+    # There are more where Hypertile has left its wrappers, since a wrapped attention is divided too.
+    assert merged.counted["graph_calls"] in [4 * with_divided_transformers(*each) + 1 for each in ((3, 2), (2, 2 + 4))]
 
 
 def test_blocks_are_compiled_under_a_replaced_forward(webui):
-    assert webui.compare(probe="wrapped unet").calls == (4 * (BLOCKS + 7) + 1, 0)  # with the layers between them
+    assert webui.compare(probe="wrapped unet").calls == (4 * DIVIDED_UNET + 1, 0)
 
 
 def test_unmerged_loras_take_effect(webui):
@@ -149,7 +155,8 @@ def test_unmerged_loras_take_effect(webui):
     merged = webui.compare(**job)
     unmerged = webui.compiled(**job, settings={"lora_functional": True})
     assert unmerged.latent_error(merged) < 1e-4
-    assert "Lora" in unmerged.comments
+    assert "Lora/Networks: use old method" in unmerged.comments
+    assert unmerged.counted["recordings"] <= 2  # of the VAE and the time embedding, which this LoRA leaves alone
     assert webui.compare(**job).latent_error(merged) == 0
 
 
@@ -184,7 +191,7 @@ def test_discarded_models_are_freed(webui):
     assert second["tensor_bytes"] <= first["tensor_bytes"] + 1e6
 
 
-@pytest.mark.parametrize(("flag", "calls_per_step"), [("--medvram", 1), ("--lowvram", BLOCKS)])
+@pytest.mark.parametrize(("flag", "calls_per_step"), [("--medvram", 1), ("--lowvram", DIVIDED_UNET)])
 def test_offloading(flag, calls_per_step, launch):
     with launch("--nowebui", flag) as webui:
         for mode, vae_calls in (("txt2img", 1), ("img2img", 2)):

@@ -250,6 +250,11 @@ class Probe(scripts.Script):
 
         p.sample = sample_with_changes
 
+    def process_before_every_sampling(self, p, wish, **_):
+        if wish == "layer modifier":
+            patcher = p.sd_model.forge_objects.unet = p.sd_model.forge_objects.unet.clone()
+            patcher.add_block_inner_modifier(lambda x, *_: 0.95 * x)
+
 
 def has_fp16():
     try:
@@ -270,11 +275,12 @@ def state():
     owners = [
         (module, name) for module in (*unet().modules(), *vae().modules()) for name in ("forward", "encode", "decode")
     ]
+    job = getattr(vars(unet()).get("_onediff"), "latest", None)
     return {
         "latents": latest["latents"].nan_to_num().flatten().tolist(),
         "comments": "\n".join(latest["p"].comments),
         "unet": id(unet()),
-        "holes": sorted(job.report.breaks) if (job := getattr(vars(unet()).get("_onediff"), "latest", None)) else [],
+        "patched": sorted(job.report.patched) if job else [],
         "attended": sorted(latest["attended"]),
         "turned_filters": [latest["turned"], turned_filters()],  # in the last step, and now
         "left_behind": sum(is_ours(vars(owner).get(name)) for owner, name in [*owners, (extra_networks, "activate")]),
