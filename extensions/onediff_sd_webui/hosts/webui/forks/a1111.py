@@ -31,6 +31,8 @@ _HOST_MODULES = frozenset(
         "sub_quadratic_attention",
     )
 )
+# sd-webui-controlnet writes these on the UNet on each step, and only its own code reads them.
+_CONTROLNETS_NOTES = frozenset({"cond_mark", "current_h_shape", "current_sampling_percent", "is_in_high_res_fix"})
 _WITHOUT_A_HYPERNETWORK = ("apply_hypernetworks", "attention_CrossAttention_forward", "<genexpr>")
 _ATTENTION_FUNCTIONS = {  # None: it only calls torch's
     "cross_attention_attnblock_forward": Method.CHUNKED,
@@ -47,7 +49,7 @@ _ATTENTION_FUNCTIONS = {  # None: it only calls torch's
 
 
 class A1111(Adapter):
-    ignored_attributes = Adapter.ignored_attributes | lora.BOOKKEEPING
+    ignored_attributes = Adapter.ignored_attributes | lora.BOOKKEEPING | _CONTROLNETS_NOTES
     constant_packages = frozenset({"omegaconf"})
 
     def unet(self) -> nn.Module:
