@@ -156,7 +156,8 @@ def test_unmerged_loras_take_effect(webui):
     unmerged = webui.compiled(**job, settings={"lora_functional": True})
     assert unmerged.latent_error(merged) < 1e-4
     assert "Lora/Networks: use old method" in unmerged.comments
-    assert unmerged.counted["recordings"] <= 2  # of the VAE and the time embedding, which this LoRA leaves alone
+    # This LoRA leaves only the time embedding, the output layers and the VAE alone.
+    assert (unmerged.calls, unmerged.counted["recordings"]) == ((4 * 2 + 1, 0), 3)
     assert webui.compare(**job).latent_error(merged) == 0
 
 
