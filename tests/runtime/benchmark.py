@@ -65,7 +65,7 @@ def patched_step(folder, options):
 
 
 def shares(_folder, _options):
-    """Of the counted operations in products and attention, for the layers that patches turn into holes."""
+    """Of the counted operations in matmuls and attention, for the layers that patches leave out."""
     part = Part(SD15).requires_grad_(True)
     with torch.enable_grad(), FlopCounterMode(display=False) as counter:
         part(*(each.to("meta") for each in part.inputs(SIZE, 0)))

@@ -67,7 +67,7 @@ class Program:
         self.derived = [_derived(node, stages) for node in stages.derived]
         turned = {node.args[0] for node in stages.body if is_call(node, "to_channels_last")}
         # The positions of the convolution weights that are best kept channels-last.
-        self.filters = [position for position, weight in enumerate(stages.weights) if weight in turned]
+        self.channels_last_weights = [position for position, weight in enumerate(stages.weights) if weight in turned]
         self._make_constants = Routine([], stages.constants, stages.kept)
         self._constants: list[Any] | None = None
         self._prologue_reads_weights = bool(stages.prologue)

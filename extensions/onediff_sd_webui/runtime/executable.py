@@ -94,8 +94,8 @@ class Executable:
             weights = list(map(merged.get, binding.weight_slots, weights))
         if program.derived or memory.derived.holds_any:
             memory.derived.drop_replaced(binding.region, dict(zip(binding.weight_slots, map(id, weights), strict=True)))
-        if program.filters and job.settings.channels_last:
-            memory.channels_last.turn(binding.region, map(weights.__getitem__, program.filters))
+        if program.channels_last_weights and job.settings.channels_last:
+            memory.channels_last.turn(binding.region, map(weights.__getitem__, program.channels_last_weights))
         if not (program.derived or program.halved_inputs or program.per_prompt):
             return Arguments(inputs, weights, (), job.settings.capture_lasts, version, False, job.tell)
         wanted = [

@@ -134,7 +134,7 @@ def _native_step(
     program = Program(serialise.loads(serialise.dumps(graph).replace('"cuda:0"', '"meta"')))
 
     weights: list[Tensor] = [parameters[slot] for slot in recording.weight_slots]
-    for position in program.filters if is_a_unet else ():
+    for position in program.channels_last_weights if is_a_unet else ():
         weights[position] = weights[position].contiguous(memory_format=torch.channels_last)
     derived = [
         None if is_block else each.op(*(inputs[i] for i in each.inputs), *(weights[i] for i in each.weights))
