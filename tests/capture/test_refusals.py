@@ -104,9 +104,7 @@ def test_a_count_or_a_truth_value_is_read_on_every_call_and_chooses_the_graph(ca
     for _ in range(2):
         with counting() as moved:
             assert all(torch.equal(compiled(x), function(x)) for x in inputs)
-    is_unheard = (
-        case == "mask" and torch.__version__ < "2.2"
-    )  # there it reaches the recorder too late for a graph break
+    is_unheard = case == "mask" and torch.__version__ < "2.2"  # there it reaches the recorder too late for a break
     assert (moved.graph_calls, moved.eager_calls, moved.recordings) == ((0, 3, 0) if is_unheard else (3, 0, 0))
 
 

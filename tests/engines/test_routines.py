@@ -163,7 +163,7 @@ def test_equal_layers_are_traced_once_and_then_only_allocate(cpp_kernels, monkey
     monkeypatch.setattr(cpu_ops.library, "run", None)
     with Calls() as calls:
         (result,) = routine([x, *used])
-    assert len(traces) == 3 and set(calls.names) == {"empty_strided", "contiguous", "as_strided"}
+    assert len(traces) == 3 and set(calls.names) == {"empty_strided", "contiguous", "as_strided", "__get__"}  # .data
     torch.testing.assert_close(result, function(x), rtol=1e-3, atol=1e-3)
 
 

@@ -244,9 +244,9 @@ class Transcript:
 
     def _storage_among(self, arguments: Any, result: Tensor) -> Storage | None:
         """None if it is new."""
-        address = result.untyped_storage().data_ptr()
+        storage = result.untyped_storage()._cdata  # not its address, which all empty tensors share
         for tensor in tensors_in(arguments):
-            if tensor.untyped_storage().data_ptr() == address:
+            if tensor.untyped_storage()._cdata == storage:
                 return self.values.of(tensor).storage
         return None
 

@@ -24,7 +24,7 @@ from ..capture.record import Recorder
 from ..capture.structure import flatten, flatten_call, layouts_of, rebuild
 from ..capture.transcript import RecordedPiece
 from ..graph.ambient import Ambient
-from ..graph.nodes import Ineligible, Unsettled, results_of
+from ..graph.nodes import INPUT, Ineligible, Unsettled, results_of
 from ..reporting import count
 from .breaks import Cutter, fill
 from .compile import PieceCompiler
@@ -127,8 +127,9 @@ class Recording:
         if flatten(rebuild(outline, results))[1] != outline:
             raise Ineligible("its result cannot be put together again from its parts")
         last = recorder.cut(results)
-        expected = (*call.inputs, *results, *(each._base for each in results))
-        if has_breaks and not set(map(id, expected)).issuperset(map(id, recorder.slots.alive().values())):
+        handed_out = set(map(id, (*results, *(each._base for each in results))))
+        made = (each for slot, each in recorder.slots.alive().items() if recorder.slots.owners[slot] != INPUT)
+        if has_breaks and not handed_out.issuperset(map(id, made)):
             raise Ineligible("it keeps a tensor from before a graph break")  # which resuming could not make again
         piece, outputs = self._piece(last, is_whole=not has_breaks)
         _, _, (piece.result, piece.edits) = outline
