@@ -32,5 +32,8 @@ class ComfyUI(PatchedModels):
         return bool(model_management.processing_interrupted())
 
     def describe(self, code: CodeType, namespace: dict[str, Any]) -> str:
-        _, folder, rest = code.co_filename.rpartition(f"custom_nodes{os.sep}")
-        return f"{code.co_name} in {folder}{rest}" if folder else super().describe(code, namespace)
+        for name in ("custom_nodes", "comfy_extras"):  # ComfyUI names their modules by their absolute paths
+            _, folder, rest = code.co_filename.rpartition(f"{name}{os.sep}")
+            if folder:
+                return f"{code.co_name} in {folder}{rest}"
+        return super().describe(code, namespace)
