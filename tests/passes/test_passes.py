@@ -20,7 +20,7 @@ from onediff_sd_webui.kernels import winograd
         (lambda x: x.bfloat16().float(), torch.float32, ["cast", "cast"]),
         (lambda x: (x * 9).long() / 1, torch.float32, ["mul", "cast", "div"]),
         (lambda x: (x * 9).div(1, rounding_mode="floor"), torch.float32, ["mul", "div"]),
-        (lambda x: x[:, :2].T, torch.float32, ["getitem", "permute"]),
+        (lambda x: x.sin()[:, :2].T, torch.float32, ["sin", "getitem", "permute"]),
     ],
 )
 def test_no_ops(function, dtype, remaining):

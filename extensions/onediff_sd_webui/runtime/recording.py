@@ -95,8 +95,8 @@ class Recording:
             finally:
                 self._stop()
         except BaseException as error:
-            if not isinstance(error, Exception):  # a Ctrl-C can leave torch about to put a mode back
-                traceback.clear_frames(error.__traceback__)
+            if not isinstance(error, Exception):
+                _clear_frames(error)
             self._stop()  # again, since that may have been what was interrupted
             if self._recorder.deferral.has_others_than(()):
                 self._recorder.catch_up()
@@ -206,3 +206,10 @@ class Recording:
         self.has_new_numbers |= bool(compiler.numbers)
         self._executables.append(executable)
         return Piece(executable, recorded.input_slots, compiler.numbers, recorded.handover), outputs
+
+
+def _clear_frames(interruption: BaseException) -> None:
+    """One of them may hold a context manager of torch's that will put the recorder's mode back when it is freed."""
+    traceback.clear_frames(interruption.__traceback__)
+    for frame, _line in traceback.walk_tb(interruption.__traceback__):
+        _ = frame.f_locals  # which empties the copy that Python made for the observer
