@@ -115,7 +115,7 @@ def test_weights_on_the_meta_device_under_sequential_offload(caplog):
     assert pipe.unet.conv_in.weight.is_meta
     with counting() as moved:
         assert error(draw(pipe), draw(plain)) < 1e-5
-    assert moved.graph_calls > 0 and "fetches its weight on each call" in caplog.text
+    assert (moved.graph_calls, moved.eager_calls, caplog.text) == (6, 0, "")
 
 
 def test_no_global_patch_outlives_a_call():

@@ -54,7 +54,7 @@ def operations(work, monkeypatch):
             return run_graph(*given)
 
     with monkeypatch.context() as patch:
-        patch.setattr("onediff_sd_webui.runtime.region.another_tracer_is_active", lambda: False)
+        patch.setattr("onediff_sd_webui.runtime.router.another_tracer_is_active", lambda: False)
         patch.setattr(Executable, "outputs", uncounted)
         with counter:
             work()
