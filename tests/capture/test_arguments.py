@@ -61,6 +61,17 @@ def test_a_list_that_is_returned_is_the_very_one():
     assert all(compiled(torch.ones(1), given)[1] is given for _ in range(2))
 
 
+def test_an_attribute_of_a_tensor_is_read_and_written_as_without_graphs():
+    def tagged(x, gain):
+        x.gain = gain
+        return x
+
+    reading, writing = od.compile(lambda x: x * getattr(x, "gain", 1)), od.compile(lambda x: tagged(x + 1, 5))
+    inputs = torch.ones(1), tagged(torch.ones(1), 2), tagged(torch.ones(1), torch.tensor(3.0))
+    assert [by_graph(reading, each).item() for each in inputs] == [1, 2, 3]
+    assert [writing(torch.ones(1)).gain for _ in range(2)] == [5, 5]
+
+
 def test_a_closures_tensors_are_inputs():
     def modulation(shift, scale):
         return lambda x: x * scale + shift

@@ -38,6 +38,8 @@ def flatten_call(args: tuple[Any, ...], kwargs: dict[str, Any], objects: list[An
     """For an outline that is only compared. It has fewer levels than that of the pair."""
     tensors: dict[int, tuple[int, Tensor]] = {}
     outlines = [_outline(each, tensors, objects, 0) for each in (*args, *kwargs.values())]
+    # Other code may have left attributes on a tensor, for the model's own to read.
+    outlines += [(at, _outline(vars(x), tensors, objects, 0)) for at, x in list(tensors.values()) if x.__dict__]
     return [tensor for _, tensor in tensors.values()], (*kwargs, *outlines)
 
 

@@ -20,7 +20,7 @@ PRIVATE = "private"  # an earlier piece made it, and nothing else can see it
 SHARED = "shared"  # the op at a graph break has seen it, or it has several views
 
 
-class View(NamedTuple):
+class SlotView(NamedTuple):
     """A tensor that shares the memory of the one in another slot."""
 
     base: int  # a slot
@@ -59,7 +59,7 @@ class Handover:
     """What a piece leaves behind: its graph's results take the slots from `first` on, and then its views do."""
 
     first: int
-    views: list[View] = field(default_factory=list)
+    views: list[SlotView] = field(default_factory=list)
     dropped: list[int] = field(default_factory=list)
 
     def apply(self, slots: dict[int, Tensor], results: Sequence[Tensor]) -> None:
@@ -224,7 +224,7 @@ class Values:
                 views.append((storage, tensor))
         for storage, tensor in views:
             offset = int(tensor.storage_offset()) - storage.offset
-            handover.views.append(View(storage.slot, tuple(tensor.shape), tensor.stride(), offset))
+            handover.views.append(SlotView(storage.slot, tuple(tensor.shape), tensor.stride(), offset))
             self._slots.add(tensor, INPUT if storage.owner == INPUT else SHARED)
             self._slots.share(storage.slot)
         handover.dropped = self._slots.drop_dead()

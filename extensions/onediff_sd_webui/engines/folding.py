@@ -14,15 +14,15 @@ from ..graph.nodes import Spec
 from ..graph.ops import Kind, Op
 from ..kernels.plans import PLANNED_OPS, PlannedCall
 from ..kernels.tracing import VIEWS
-from .steps import Slot, Step, generate
+from .steps import Slot, Statement, generate
 
 _VIEWS = {name.strip("_") for name in VIEWS} | {"reshape"}
 
 
-def fold_views(steps: Sequence[Step], results: Collection[Slot], specs: Sequence[Spec | None]) -> list[Step]:
+def fold_views(steps: Sequence[Statement], results: Collection[Slot], specs: Sequence[Spec | None]) -> list[Statement]:
     """`specs` has one for each slot."""
     views: set[Slot] = set()
-    readers: dict[Slot, list[Step]] = collections.defaultdict(list)
+    readers: dict[Slot, list[Statement]] = collections.defaultdict(list)
     host_calls, host_calls_before = 0, {}
     for step in steps:
         host_calls_before[step.slot] = host_calls
@@ -32,12 +32,12 @@ def fold_views(steps: Sequence[Step], results: Collection[Slot], specs: Sequence
         for slot in step.reads:
             readers[slot].append(step)
 
-    def takes_in(reader: Step, view: Step) -> bool:
+    def takes_in(reader: Statement, view: Statement) -> bool:
         is_near = host_calls_before[reader.slot] == host_calls_before[view.slot]
         return is_near and (reader.slot in views or reader.op in PLANNED_OPS)
 
-    folded: list[Step] = []
-    chains: dict[Slot, list[Step]] = {}  # of each view that is left to its readers
+    folded: list[Statement] = []
+    chains: dict[Slot, list[Statement]] = {}  # of each view that is left to its readers
     calls: dict[Any, PlannedCall] = {}
     for step in steps:
         chain = [*{each.slot: each for slot in step.reads for each in chains.get(slot, ())}.values(), step]
@@ -54,11 +54,11 @@ def fold_views(steps: Sequence[Step], results: Collection[Slot], specs: Sequence
     return folded
 
 
-def _name(step: Step) -> str:
+def _name(step: Statement) -> str:
     return step.op.__name__ if isinstance(step.op, Op) else ""
 
 
-def _is_a_view(step: Step, views: Collection[Slot]) -> bool:
+def _is_a_view(step: Statement, views: Collection[Slot]) -> bool:
     if len(step.reads) != 1 or not step.args or type(step.args[0]) is not Slot:
         return False
     if _name(step) == "getitem":
@@ -67,7 +67,7 @@ def _is_a_view(step: Step, views: Collection[Slot]) -> bool:
     return step.reads[0] in views if _name(step) == "item" else _name(step) in _VIEWS
 
 
-def _as_one_step(chain: Sequence[Step], specs: Sequence[Spec | None], calls: dict[Any, PlannedCall]) -> Step:
+def _as_one_step(chain: Sequence[Statement], specs: Sequence[Spec | None], calls: dict[Any, PlannedCall]) -> Statement:
     """Equal chains, as in a model's repeated blocks, share their plans."""
     inside = [step.slot for step in chain]
     reads = tuple(dict.fromkeys(slot for step in chain for slot in step.reads if slot not in inside))
@@ -76,9 +76,9 @@ def _as_one_step(chain: Sequence[Step], specs: Sequence[Spec | None], calls: dic
     key = tuple((step.op, repr((step.args, step.kwargs))) for step in own), tuple(specs[slot] for slot in reads)
     if key not in calls:
         calls[key] = PlannedCall(generate([local[slot] for slot in reads], own, own[-1].slot))
-    return Step(inside[-1], calls[key], reads, {}, reads)
+    return Statement(inside[-1], calls[key], reads, {}, reads)
 
 
-def _renumbered(step: Step, local: dict[Slot, Slot]) -> Step:
+def _renumbered(step: Statement, local: dict[Slot, Slot]) -> Statement:
     given: Any = fx.node.map_aggregate((step.args, step.kwargs), lambda a: local[a] if type(a) is Slot else a)
-    return Step(local[step.slot], step.op, given[0], given[1], tuple(local[slot] for slot in step.reads))
+    return Statement(local[step.slot], step.op, given[0], given[1], tuple(local[slot] for slot in step.reads))

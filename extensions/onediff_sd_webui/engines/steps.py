@@ -17,7 +17,7 @@ class Slot(int):
         return f"v{int(self)}"
 
 
-class Step(NamedTuple):
+class Statement(NamedTuple):
     slot: Slot
     op: Op | PlannedCall
     args: tuple[Any, ...]
@@ -27,7 +27,7 @@ class Step(NamedTuple):
 
 def generate(
     parameters: Sequence[Slot],
-    steps: Sequence[Step],
+    steps: Sequence[Statement],
     results: Slot | list[Slot],
     on_each_value: Callable[[Any], None] | None = None,
 ) -> Callable[..., Any]:
@@ -46,7 +46,7 @@ def generate(
     return source.function([*map(repr, parameters)])
 
 
-def _arguments(source: Source, step: Step) -> Iterator[str]:
+def _arguments(source: Source, step: Statement) -> Iterator[str]:
     for value in step.args:
         yield _expression(source, value)
     if step.kwargs:  # whose names may come from a file, so they are objects too

@@ -126,6 +126,8 @@ class Recording:
         results, outline = flatten((recorded, edits := self._edits()))
         if flatten(rebuild(outline, results))[1] != outline:
             raise Ineligible("its result cannot be put together again from its parts")
+        if any(vars(each) and recorder.slots.find(each) not in range(len(call.inputs)) for each in results):
+            raise Ineligible("it sets an attribute on a tensor that it returns")
         last = recorder.cut(results)
         handed_out = set(map(id, (*results, *(each._base for each in results))))
         made = (each for slot, each in recorder.slots.alive().items() if recorder.slots.owners[slot] != INPUT)

@@ -17,7 +17,7 @@ from .plan import (
     DTYPES,
     FLUX,
     PARTS_OF_WORK,
-    Plan,
+    RacePlan,
     depth_that_fits,
     headline_contenders,
     usual_contenders,
@@ -81,7 +81,7 @@ def run(arguments: argparse.Namespace, device: str) -> int:
     return status
 
 
-def race(plan: Plan, contenders: Sequence[str]) -> dict[str, Any]:
+def race(plan: RacePlan, contenders: Sequence[str]) -> dict[str, Any]:
     from tqdm import tqdm
 
     from .race import Race
@@ -95,7 +95,7 @@ def race(plan: Plan, contenders: Sequence[str]) -> dict[str, Any]:
         return runner.run()
 
 
-def _plans(arguments: argparse.Namespace, device: str) -> list[Plan]:
+def _plans(arguments: argparse.Namespace, device: str) -> list[RacePlan]:
     import psutil
     import torch
 

@@ -24,13 +24,13 @@ from ...runtime.region import Region
 from ...runtime.routes import Route
 from ...samples.full_size import VAE, Part
 from . import floor, peers
-from .plan import DTYPES, ENGINES, EXPORTERS, IMAGE, INDUCTOR, MODES, UNBUILT, Plan
+from .plan import DTYPES, ENGINES, EXPORTERS, IMAGE, INDUCTOR, MODES, UNBUILT, RacePlan
 
 _GUIDANCE = 7
 
 
 class Lane:
-    def __init__(self, name: str, plan: Plan, folder: Path) -> None:
+    def __init__(self, name: str, plan: RacePlan, folder: Path) -> None:
         self._name, self._plan, self._folder = name, plan, folder
         self._device, self._dtype = torch.device(plan.device), getattr(torch, DTYPES[plan.dtype])
         self._parts = [Part(each, plan.narrow, plan.depth) for each in plan.parts]
@@ -181,7 +181,7 @@ _lanes: list[Lane] = []  # this process's one
 @torch.no_grad()
 def handle(message: Message, _blocks: list[bytearray], _report: Progress) -> tuple[Message, list[Any]]:
     if not _lanes:
-        _lanes.append(Lane(message["name"], Plan(**message["plan"]), Path(message["folder"])))
+        _lanes.append(Lane(message["name"], RacePlan(**message["plan"]), Path(message["folder"])))
     lane = _lanes[0]
     reply = getattr(lane, message["do"])(*message["arguments"])
     result, lane.result = lane.result, None

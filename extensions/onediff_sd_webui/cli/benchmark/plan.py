@@ -27,7 +27,7 @@ _WEIGHTS_PER_FLUX_DEPTH = 623_000_000
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class RacePlan:
     work: str
     device: str
     dtype: str
@@ -59,12 +59,12 @@ class Plan:
         return f"{what or names[self.work] + ' step of batch 2'}, {self.size}x{self.size}, {self.dtype}"
 
 
-def usual_plan(work: str, device: str, family: str = "sd15") -> Plan:
+def usual_plan(work: str, device: str, family: str = "sd15") -> RacePlan:
     if device == "cpu":
-        return Plan(work, device, "fp32", size=512, rounds=3, steps=4, family=family)
+        return RacePlan(work, device, "fp32", size=512, rounds=3, steps=4, family=family)
     is_xl = work == "sdxl" or (work == IMAGE and family == "sdxl")
     size, dtype = 1024 if is_xl or work == FLUX else 512, "bf16" if work == FLUX else "fp16"
-    return Plan(work, device, dtype, size, 5 if work == IMAGE else 30, steps=20, family=family)
+    return RacePlan(work, device, dtype, size, 5 if work == IMAGE else 30, steps=20, family=family)
 
 
 def depth_that_fits(memory_bytes: int, dtype: str) -> int:

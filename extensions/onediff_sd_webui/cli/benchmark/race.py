@@ -15,7 +15,7 @@ import psutil
 
 from ...engines.diagnosis import EngineFailure
 from ...engines.workers.process import Worker
-from .plan import ENGINES, EXPORTERS, FROZEN, IMAGE, MODES, TUNED, Plan
+from .plan import ENGINES, EXPORTERS, FROZEN, IMAGE, MODES, TUNED, RacePlan
 
 Figures = dict[str, Any]
 _SPARE_BYTES = 2 << 30
@@ -24,7 +24,7 @@ _SWAP_IS_FOLLOWED = 0.25  # if the error is under this share of what the LoRA ch
 
 
 class _Entrant:
-    def __init__(self, name: str, plan: Plan, folder: Path) -> None:
+    def __init__(self, name: str, plan: RacePlan, folder: Path) -> None:
         self.name, self._patience = name, plan.patience
         self._introduction = {"name": name, "plan": dataclasses.asdict(plan), "folder": str(folder)}
         self._worker: Worker | None = None
@@ -43,7 +43,7 @@ class _Entrant:
 
 
 class Race:
-    def __init__(self, plan: Plan, names: Sequence[str], on_progress: Callable[[str], None]) -> None:
+    def __init__(self, plan: RacePlan, names: Sequence[str], on_progress: Callable[[str], None]) -> None:
         """`on_progress` is told of each of the `stages` as it begins."""
         self._plan, self._on_progress = plan, on_progress
         self._names = [name for name in dict.fromkeys(names) if name != plan.against]

@@ -20,7 +20,7 @@ from ...kernels.accuracy import relative_error
 from ..workers.wire import Message, Progress
 from . import cpu_library, gpu_modules
 from .fused import Fused, Wrapper, plain_routine
-from .pieces import Piece, cut
+from .pieces import Fusion, cut
 
 
 class _Written(BaseException):
@@ -63,7 +63,7 @@ def handle(message: Message, _blocks: list[bytearray], report: Progress) -> tupl
     return {}, [json.dumps({**packed, "passed": passed}).encode()]
 
 
-def _module_for(piece: Piece) -> str:
+def _module_for(piece: Fusion) -> str:
     from torch._inductor import codecache, compile_fx, config
     from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -82,7 +82,7 @@ def _module_for(piece: Piece) -> str:
     raise RuntimeError("this release of Inductor wrote no module")
 
 
-def _traceable(piece: Piece) -> Callable[..., list[Tensor]]:
+def _traceable(piece: Fusion) -> Callable[..., list[Tensor]]:
     graph = serialise.loads(serialise.dumps(piece.graph))
     for node in calls(graph, "channels_last_group_norm"):
         node.target = Op("group_norm", _group_norm_by_channels, Kind.COMPUTE)
@@ -113,7 +113,7 @@ def _group_norm_by_channels(
     return (functional.silu(normal) if then_silu else normal).permute(0, 3, 1, 2)
 
 
-def _examples(piece: Piece, make: Callable[..., Tensor]) -> list[Tensor]:
+def _examples(piece: Fusion, make: Callable[..., Tensor]) -> list[Tensor]:
     examples = []
     for node, strides in zip(piece.inputs, piece.input_strides, strict=True):
         shape, dtype, device = spec(node)
@@ -122,7 +122,7 @@ def _examples(piece: Piece, make: Callable[..., Tensor]) -> list[Tensor]:
     return examples
 
 
-def _passes_trial(piece: Piece, wrapper: Wrapper) -> bool:
+def _passes_trial(piece: Fusion, wrapper: Wrapper) -> bool:
     """A kernel that crashes does so here, and not in the host."""
     inputs = _examples(piece, torch.randn)
     originals = [each.clone() for each in inputs]

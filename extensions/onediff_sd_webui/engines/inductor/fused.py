@@ -6,7 +6,7 @@ from torch import Tensor, fx
 
 from ...graph.nodes import placeholders, results_of, spec
 from ..program import Routine
-from .pieces import Piece
+from .pieces import Fusion
 
 Wrapper = Callable[[list[Tensor]], Sequence[Tensor]]  # the `call` of a module that Inductor wrote
 _GPU_ALIGNMENT = 16  # bytes, which Triton's kernels assume
@@ -17,7 +17,7 @@ def plain_routine(graph: fx.Graph) -> Routine:
 
 
 class Fused:
-    def __init__(self, piece: Piece, wrapper: Wrapper) -> None:
+    def __init__(self, piece: Fusion, wrapper: Wrapper) -> None:
         self.kernel_calls = self.plain_calls = 0
         self._wrapper = wrapper
         self._plain = plain_routine(piece.graph)

@@ -26,7 +26,7 @@ _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 Kernel = Callable[..., Sequence[Tensor]]
 
 
-class Piece:
+class Fusion:
     def __init__(self, calls: list[Any], strides: Mapping[fx.Node, Any]) -> None:
         inside = set(calls)
         self.calls = calls
@@ -40,15 +40,15 @@ class Piece:
         self.name = hashlib.sha256(described.encode()).hexdigest()[:16]
 
 
-def cut(graph: fx.Graph, layouts: Layouts) -> list[Piece]:
+def cut(graph: fx.Graph, layouts: Layouts) -> list[Fusion]:
     stages, device = Stages(graph), main_device(graph)
     strides = dict(zip((*stages.body_parameters, *stages.body), layouts, strict=True))
     runs = itertools.groupby(stages.body, lambda node: _is_fusible(node, device))
     trimmed = [_without_outer_views(list(run)) for fusible, run in runs if fusible]
-    return [Piece(calls, strides) for calls in trimmed if _is_worth_a_kernel(calls)]
+    return [Fusion(calls, strides) for calls in trimmed if _is_worth_a_kernel(calls)]
 
 
-def fuse(graph: fx.Graph, pieces: Sequence[Piece], kernels: Mapping[str, Kernel]) -> None:
+def fuse(graph: fx.Graph, pieces: Sequence[Fusion], kernels: Mapping[str, Kernel]) -> None:
     """Put one call in the place of each piece that has a kernel."""
     # From the end, so that the inputs of the piece in hand are still the nodes that it knows.
     for piece in reversed(pieces):
@@ -65,7 +65,7 @@ def fuse(graph: fx.Graph, pieces: Sequence[Piece], kernels: Mapping[str, Kernel]
             graph.erase_node(node)
 
 
-def _views_among(piece: Piece) -> list[fx.Node]:
+def _views_among(piece: Fusion) -> list[fx.Node]:
     """The nodes that read a piece's outputs and stand between its calls. They must move behind it."""
     inside, node = set(piece.calls), piece.calls[0]
     readers: dict[fx.Node, None] = {}

@@ -10,11 +10,11 @@ import oneflow as flow
 
 from ..workers.wire import Message
 from . import translate
-from .translate import Spec
+from .translate import RemoteSpec
 
 
 class _Model(flow.nn.Module):
-    def __init__(self, rows: list[Any], resident: list[Spec]) -> None:
+    def __init__(self, rows: list[Any], resident: list[RemoteSpec]) -> None:
         super().__init__()
         self.rows = rows
         # A graph follows writes to its parameters, so new weights need no new graph.
@@ -39,7 +39,7 @@ class _Server:
     def build(self, text: str, fresh_count: int) -> list[Any]:
         rows = json.loads(text)
         translate.check(rows)
-        specs = [Spec(*translate.decode(row[1])) for row in rows if row[0] == "input"]
+        specs = [RemoteSpec(*translate.decode(row[1])) for row in rows if row[0] == "input"]
         self._fresh, self._resident = specs[:fresh_count], specs[fresh_count:]
         if any(spec.device == "cuda" for spec in specs) and not flow.cuda.is_available():  # or it would abort
             raise RuntimeError("OneFlow finds no NVIDIA driver")
@@ -74,10 +74,10 @@ def handle(message: Message, blocks: list[bytearray], _report: Callable[[int, in
     return {}, _server().call(blocks)
 
 
-def _zeros(spec: Spec) -> Any:
+def _zeros(spec: RemoteSpec) -> Any:
     return flow.zeros(spec.shape, dtype=spec.dtype, device=spec.device)
 
 
-def _tensor(block: bytearray, spec: Spec) -> Any:
+def _tensor(block: bytearray, spec: RemoteSpec) -> Any:
     array = numpy.frombuffer(block, flow.convert_oneflow_dtype_to_numpy_dtype(spec.dtype)).reshape(spec.shape)
     return flow.tensor(array, dtype=spec.dtype).to(spec.device)

@@ -10,7 +10,7 @@ import oneflow as flow
 from oneflow.nn import functional
 
 
-class Spec(NamedTuple):
+class RemoteSpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: Any
     device: str
@@ -48,7 +48,7 @@ def run(rows: list[Any], parameters: Sequence[Any]) -> tuple[Any, ...]:
         if position in fusions:
             values.append(fusions[position](values))
             continue
-        spec = described and Spec(*decode(described))
+        spec = described and RemoteSpec(*decode(described))
         keywords = {key: decode(value, values) for key, value in kwargs.items()}
         value = _OPS[_short(name)](spec, *decode(args, values), **keywords)
         if spec and tuple(value.shape) != spec.shape:
@@ -77,17 +77,17 @@ def _geglus(rows: list[Any]) -> dict[int, Callable[[list[Any]], Any]]:
         linear = argument(argument(value, 0, "chunk"), 0, "linear")
         if not (linear and gate) or value[2] != [gate[2][0], 0] or gate[2][1] != 1 or gelu[2][1] != "none":
             continue
-        product, whole = Spec(*decode(row[1])), Spec(*decode(linear[1]))
+        product, whole = RemoteSpec(*decode(row[1])), RemoteSpec(*decode(linear[1]))
         if _is_on_gpu(product) and linear[2][2] and whole.shape == (*product.shape[:-1], 2 * product.shape[-1]):
             found[position] = lambda values, args=linear[2]: flow._C.fused_glu(*decode(args, values), activation="gelu")
     return found  # type: ignore[return-value]
 
 
-def _is_on_gpu(spec: Spec) -> bool:
+def _is_on_gpu(spec: RemoteSpec) -> bool:
     return spec.device == "cuda"
 
 
-def _linear(spec: Spec, x: Any, weight: Any, bias: Any) -> Any:
+def _linear(spec: RemoteSpec, x: Any, weight: Any, bias: Any) -> Any:
     rows = x.reshape(-1, x.shape[-1])
     if _is_on_gpu(spec) and bias is not None:
         return flow._C.fused_matmul_bias(rows, weight, bias).reshape(spec.shape)
@@ -95,7 +95,9 @@ def _linear(spec: Spec, x: Any, weight: Any, bias: Any) -> Any:
     return (product if bias is None else product + bias).reshape(spec.shape)
 
 
-def _conv2d(_spec: Spec, x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int) -> Any:
+def _conv2d(
+    _spec: RemoteSpec, x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
+) -> Any:
     if isinstance(padding, str):
         raise NotImplementedError(f"it has no translation of padding={padding!r}")
     return flow._C.conv2d(
@@ -118,19 +120,19 @@ def _affine(x: Any, weight: Any, bias: Any, shape: Sequence[int]) -> Any:
     return x if bias is None else x + bias.reshape(shape)
 
 
-def _group_norm(spec: Spec, x: Any, groups: int, weight: Any, bias: Any, eps: float) -> Any:
+def _group_norm(spec: RemoteSpec, x: Any, groups: int, weight: Any, bias: Any, eps: float) -> Any:
     if _is_on_gpu(spec) and weight is not None and bias is not None:
         return flow._C.group_norm(x, weight, bias, True, groups, eps)
     return _affine(_normalised(x, x.shape[0] * groups, eps), weight, bias, (1, -1, *[1] * (x.ndim - 2)))
 
 
-def _layer_norm(spec: Spec, x: Any, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
+def _layer_norm(spec: RemoteSpec, x: Any, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
     if _is_on_gpu(spec) and weight is not None and bias is not None:
         return functional.layer_norm(x, tuple(shape), weight, bias, eps)
     return _affine(_normalised(x, math.prod(x.shape) // math.prod(shape), eps), weight, bias, tuple(shape))
 
 
-def _attention(spec: Spec, q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float | None) -> Any:
+def _attention(spec: RemoteSpec, q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float | None) -> Any:
     if causal or mask is not None:
         raise NotImplementedError("it has no translation of masked attention")
     if _is_on_gpu(spec) and scale is None and q.ndim == 4 and q.shape[3] % 8 == 0:
@@ -143,7 +145,7 @@ def _attention(spec: Spec, q: Any, k: Any, v: Any, mask: Any, causal: bool, scal
 
 
 def _interpolate(
-    spec: Spec, x: Any, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **_: Any
+    spec: RemoteSpec, x: Any, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **_: Any
 ) -> Any:
     factors = scale_factor if isinstance(scale_factor, (tuple, list)) else [scale_factor or 1]
     if mode != "nearest" or any(factor % 1 for factor in factors):
@@ -157,7 +159,7 @@ def _interpolate(
     return x
 
 
-def _pad(_spec: Spec, x: Any, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Any:
+def _pad(_spec: RemoteSpec, x: Any, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Any:
     if mode == "constant":
         return functional.pad(x, tuple(pad), mode, value or 0)
     if mode != "circular":
@@ -171,7 +173,7 @@ def _pad(_spec: Spec, x: Any, pad: Sequence[int], mode: str = "constant", value:
 def _pointwise(function: Callable[..., Any]) -> Callable[..., Any]:
     """The operands are converted first, since OneFlow promotes by rules of its own."""
 
-    def call(spec: Spec, *operands: Any, **options: Any) -> Any:
+    def call(spec: RemoteSpec, *operands: Any, **options: Any) -> Any:
         if any(options.values()):
             raise NotImplementedError(f"it has no translation of {function.__name__} with {options}")
         return function(*(x.to(spec.dtype) if isinstance(x, flow.Tensor) else x for x in operands))
@@ -179,13 +181,15 @@ def _pointwise(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _gelu(_spec: Spec, x: Any, approximate: str) -> Any:
+def _gelu(_spec: RemoteSpec, x: Any, approximate: str) -> Any:
     if approximate == "none":
         return functional.gelu(x)
     return 0.5 * x * (1 + flow.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
 
 
-def _slice(spec: Spec, x: Any, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Any:
+def _slice(
+    spec: RemoteSpec, x: Any, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Any:
     return x[(*[slice(None)] * (dim % x.ndim), slice(*slice(start, end, step).indices(x.shape[dim])))]
 
 
@@ -195,7 +199,7 @@ def _chunk(_spec: None, x: Any, chunks: int, dim: int = 0) -> list[Any]:
     return [flow.narrow(x, dim % x.ndim, start, min(size, length - start)) for start in range(0, length, size)]
 
 
-def _cat(spec: Spec, tensors: Sequence[Any], dim: int = 0, axis: int | None = None) -> Any:
+def _cat(spec: RemoteSpec, tensors: Sequence[Any], dim: int = 0, axis: int | None = None) -> Any:
     return flow.cat([x.to(spec.dtype) for x in tensors], (dim if axis is None else axis) % len(spec.shape))
 
 

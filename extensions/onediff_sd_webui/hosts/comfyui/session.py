@@ -37,7 +37,7 @@ class Wish:
     node: str | None = None  # the id of the one that shows the outcome
 
 
-class Session:
+class ComfySession:
     def __init__(self) -> None:
         self.host = ComfyUI()
         self.parts = Parts(self.host)
@@ -108,4 +108,4 @@ def _release(reference: weakref.ref[CompiledModel]) -> None:
         ENGINES.free_memory()
 
 
-SESSION = Session()
+SESSION = ComfySession()

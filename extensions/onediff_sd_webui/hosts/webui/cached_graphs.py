@@ -6,10 +6,10 @@ from typing import Any
 from modules import call_queue
 
 from ...cache import catalogue
-from .parts import Parts
+from .parts import WebUIParts
 
 
-def listing(parts: Parts) -> list[dict[str, Any]]:
+def listing(parts: WebUIParts) -> list[dict[str, Any]]:
     return [
         {
             "id": row.id,
@@ -24,7 +24,7 @@ def listing(parts: Parts) -> list[dict[str, Any]]:
     ]
 
 
-def delete(parts: Parts, row_id: str | None) -> int:
+def delete(parts: WebUIParts, row_id: str | None) -> int:
     """One row's graphs, or with None, all. Waits for a running job. Returns how many; raises OSError if one stays."""
     with call_queue.queue_lock:
         graphs = parts.graphs()

@@ -37,12 +37,12 @@ from ..patching import wrapped
 from ..samplers import adds_noise
 from . import infotext, settings
 from .forks.adapter import Adapter
-from .parts import Parts
+from .parts import WebUIParts
 from .request import Request
 
 
 class Generation:
-    def __init__(self, p: Any, request: Request, host: Adapter, parts: Parts, outer: Generation | None) -> None:
+    def __init__(self, p: Any, request: Request, host: Adapter, parts: WebUIParts, outer: Generation | None) -> None:
         self.request = request
         self.began_at: float = outer.began_at if outer else time.perf_counter()
         self.report = Report()

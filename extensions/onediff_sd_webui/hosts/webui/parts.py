@@ -8,7 +8,7 @@ from . import settings
 from .forks.adapter import Adapter, Offloading
 
 
-class Parts(parts.Parts):
+class WebUIParts(parts.Parts):
     _host: Adapter
 
     def __init__(self, host: Adapter) -> None:

@@ -18,7 +18,7 @@ from .forks.adapter import Adapter
 from .generation import Generation
 from .measuring import Measurer
 from .outcome import NO_JOB_YET, Outcome
-from .parts import Parts
+from .parts import WebUIParts
 from .request import BadRequest, Request
 from .swaps import Swaps
 
@@ -38,7 +38,7 @@ def bad_requests_as_422() -> Iterator[None]:
 class Session:
     def __init__(self, host: Adapter) -> None:
         self.host = host
-        self.parts = Parts(host)
+        self.parts = WebUIParts(host)
         self.swaps = Swaps(host)
         self.notices: list[str] = []  # of the latest compiled job
         self.measurer = Measurer(host, self._free_all_memory, self.summary)
