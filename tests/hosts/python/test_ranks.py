@@ -44,7 +44,7 @@ def test_xdits_call_works_on_every_rank_and_builds_each_graph_once(tmp_path, cac
         for collective in ("all_reduce", "barrier"):
             assert any(f"communicates with other processes ({collective})" in each for each in seen["notices"])
     entries = [entry.about.engine for entry in graph_entries(cache_dir)]
-    assert sorted(entries) == ["inductor"] * 2 + ["replay"] * 2
+    assert sorted(entries) == ["inductor"] * 3 + ["replay"] * 3  # the whole net, a block and the first layer
     assert sum(seen["compiles"] for seen in ranks) == len(entries)
 
 
