@@ -128,7 +128,7 @@ class Recorder:
 
     def call_host(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Make a call that the host vouches for, and note it as one node. Its arithmetic never waits."""
-        self._catch_up_or_raise()
+        self.catch_up_or_raise()
         try:
             tensors, outline = self.unheard(flatten, (args, kwargs))
         except Ineligible as reason:
@@ -148,7 +148,7 @@ class Recorder:
         for value in filter(None, map(self.transcript.values.known, fetched)):
             value.storage.writes += 1  # so that a later read ends the recording
 
-    def _catch_up_or_raise(self) -> None:
+    def catch_up_or_raise(self) -> None:
         self.catch_up()
         if self.deferral.error:
             raise self.deferral.error

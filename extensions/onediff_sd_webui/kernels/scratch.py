@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..graph.ops import SMALLEST_POOLED
+
 _HUGE_PAGE = 2 << 20
-_SMALLEST_POOLED = 1 << 20
 MOST_IDLE_BYTES = 160 << 20
 
 
@@ -55,7 +56,7 @@ class Pool:
 
 
 def is_pooled(count: int) -> bool:
-    return 4 * count >= _SMALLEST_POOLED and hasattr(mmap, "MADV_HUGEPAGE")
+    return 4 * count >= SMALLEST_POOLED and hasattr(mmap, "MADV_HUGEPAGE")
 
 
 def _new_block(size: int) -> mmap.mmap:

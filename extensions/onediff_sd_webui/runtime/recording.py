@@ -106,9 +106,7 @@ class Recording:
         return result
 
     def eager_result(self, recorded: Any) -> Any:
-        self._recorder.catch_up()
-        if error := self._recorder.deferral.error:
-            raise error
+        self._recorder.catch_up_or_raise()
         return recorded
 
     def finish(self, recorded: Any) -> tuple[Route, Any]:

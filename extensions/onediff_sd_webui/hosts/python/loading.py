@@ -73,9 +73,13 @@ def _reaches_other_layers(layer: nn.Module, hooks: dict[str, Any]) -> bool:
     return bool(layer._modules) and not hooks.keys() <= {_ALIGNS, _OFFLOADS}
 
 
-def _fetch(layer: nn.Module) -> tuple[Tensor, ...]:
+def _load(layer: nn.Module) -> None:
     for hook in reversed(_hooks_of(layer)):
         hook.pre_forward(layer)
+
+
+def _fetch(layer: nn.Module) -> tuple[Tensor, ...]:
+    _load(layer)
     return tuple([each.data for each in weights_of(layer).values()])  # the release will give the layer's own other data
 
 
@@ -91,8 +95,7 @@ def _can_be_unpacked(layer: nn.Module) -> bool:
 
 
 def _unpack(layer: Any) -> tuple[Tensor, ...]:
-    for hook in reversed(_hooks_of(layer)):
-        hook.pre_forward(layer)
+    _load(layer)
     weights = {**weights_of(layer), "weight": sys.modules[_GGUF].dequantize_gguf_tensor(layer.weight)}
     return tuple([each.to(layer.compute_dtype).data for each in weights.values()])
 
