@@ -35,6 +35,13 @@ $(VENV)/.has-ldm: | $(VENV)/bin/python
 	$(INSTALL) --no-deps stable-diffusion-sdkit==2.1.5
 	touch "$@"
 
+# comfy-kitchen's pure-Python wheel, where pip would take 95 MB of CUDA kernels. It needs torch 2.4 to import.
+$(VENV)/.has-test: | $(VENV)/.has-kitchen
+$(VENV)/.has-kitchen: | $(VENV)/bin/python
+	$(RUN) pip download --quiet --no-deps --only-binary :all: --platform any --dest "$(VENV)/wheels" comfy-kitchen
+	$(RUN) pip install --quiet --no-deps --no-index --find-links "$(VENV)/wheels" comfy-kitchen
+	touch "$@"
+
 $(VENV)/.has-%: pyproject.toml $(PINS) | $(VENV)/bin/python
 	$(INSTALL) --editable ".[$*]"
 	touch "$@"
