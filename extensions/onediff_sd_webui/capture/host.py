@@ -2,7 +2,7 @@
 
 import enum
 import sys
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..graph.nodes import LATENTS, TIMESTEP
 from .attention import AttentionSpan
-from .vouched import Vouched, Way, has_own_forward, is_quantised
+from .vouched import Duty, Vouched, Way, has_own_forward, is_quantised
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -64,6 +64,8 @@ class Host:
     ignored_attributes = frozenset({ATTRIBUTE, "_call_impl", "__getstate__"})
     # The libraries whose registered ops give results that depend on their arguments alone.
     op_libraries = frozenset({"_diffusers_flash_attn_3", "bitsandbytes", "comfy_kitchen", "torchao"})
+    # By name, the functions of its trusted code that fetch, release or multiply by the weights of a vouched layer.
+    layer_functions: Mapping[str, Duty] = {}
     # Packages whose objects never change once a model is built.
     constant_packages: frozenset[str] = frozenset()
     # The names of the parameters through which a model gets its latents and its timestep, the likeliest first.
@@ -110,6 +112,13 @@ class Host:
     def vouch_for(self, module: nn.Module) -> Vouched | None:
         """If it unpacks, casts or fetches weights on each call, and any replaced `forward` does nothing else."""
         return Vouched(Way.CALL) if is_quantised(module) and has_own_forward(module) else None
+
+    def cancel_prefetch(self, layers: Iterable[nn.Module]) -> None:
+        """Before these layers' weights may be fetched a second time for one call."""
+
+    def first_fetch_differs(self, layer: nn.Module) -> bool:
+        """Whether its next fetch may give other values than the one after that."""
+        return False
 
     def patch_in(self, module: nn.Module) -> str | None:
         """In words for the user: a patch that the host's own code would run in this module."""

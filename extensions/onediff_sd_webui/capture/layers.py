@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from ..graph.nodes import Ineligible
 from .guards import Guards
+from .host import Host
+from .lending import LendingRecorder
 from .low_rank import LoraCollector, call_scaled, mergeable_adapters, with_loras
 from .observer import Observer
 from .record import Recorder
@@ -22,20 +24,24 @@ _UNMERGED = "its LoRA cannot be merged into its weight"
 class LayerRecorder:
     """Takes over the calls of those layers on the recording's thread, from `start` to `stop`."""
 
-    def __init__(self, guards: Guards, recorder: Recorder, observer: Observer, loras: LoraCollector) -> None:
+    def __init__(self, host: Host, guards: Guards, recorder: Recorder, observer: Observer, loras: LoraCollector) -> None:
         self._whole_calls: dict[str, str] = {}
         self._paths = {module: path for path, module in guards.snapshot.modules}
         self._recorder, self._observer, self._loras = recorder, observer, loras
         self._vouched = dict(guards.snapshot.vouched)
-        self._taken = [layer for layer in self._vouched if _CALL not in vars(layer)]
+        self._taken = [x for x, each in self._vouched.items() if each.way is not Way.LEND and _CALL not in vars(x)]
         self._factors: list[tuple[dict[str, float], dict[str, float]]] = []
         self._thread = threading.get_ident()
+        self._lending = LendingRecorder(host, self._vouched, recorder, self._note_packed)
+        observer.on_layer_function = self._lending.on_call
 
     def start(self) -> None:
+        self._lending.start()
         for layer in self._taken:
             vars(layer)[_CALL] = functools.partial(self._on_call, layer)
 
     def stop(self) -> None:
+        self._lending.stop()
         for layer in self._taken:
             vars(layer).pop(_CALL, None)
         self._taken = []
@@ -46,6 +52,9 @@ class LayerRecorder:
         """The layers that have become single nodes since this was last asked: the causes, by path."""
         taken, self._whole_calls = self._whole_calls, {}
         return taken
+
+    def _note_packed(self, layer: nn.Module) -> None:
+        self._whole_calls[self._paths[layer]] = PACKED
 
     def _on_call(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         recorder, vouched = self._recorder, self._vouched[layer]

@@ -33,6 +33,7 @@ class _Action(enum.Enum):
     PAUSE = enum.auto()
     ATTENTION = enum.auto()
     DYNAMO = enum.auto()
+    LAYER_FUNCTION = enum.auto()
 
 
 class Observer:
@@ -50,6 +51,9 @@ class Observer:
         self._parameters = {**host.parameters, PROMPT: host.prompt_parameters if names_prompts else ()}
         self._host, self._guards, self._recorder, self._on_foreign = host, guards, recorder, on_foreign
         self._loras = loras
+        # Given the frame of one of `Host.layer_functions`. If it returns a callback, that alone hears of the call's end.
+        self.on_layer_function: Callable[[FrameType], Callable[[Any], None] | None] = lambda frame: None
+        self._on_return: Callable[[Any], None] | None = None
         self._actions: dict[int, tuple[CodeType, _Action]] = {
             id(code): (code, _Action.LOOK_AWAY) for code in LISTENER_CODE
         }
@@ -92,6 +96,9 @@ class Observer:
             if event == "return" and frame is self._unseen_until:
                 self._unseen_until = None
                 self._recorder.paused = False
+                if on_return := self._on_return:
+                    self._on_return = None
+                    on_return(arg)
         elif event == "call":
             known = self._actions.get(id(frame.f_code))
             if known is None or known[1] is not _Action.NOTHING:
@@ -121,10 +128,12 @@ class Observer:
                 elif action is _Action.ATTENTION and self._attention_frame is None:
                     self._attention_frame = frame
                     self._recorder.begin_attention(self._host.attention_span(frame))
+                elif action is _Action.LAYER_FUNCTION:
+                    self._on_return = self.on_layer_function(frame)
             except Exception as error:  # it would surface inside the model's own code
                 self._recorder.refuse(f"its code could not be inspected ({type(error).__name__}: {error})")
             self._recorder.paused = action is _Action.PAUSE
-        if action in (_Action.LOOK_AWAY, _Action.PAUSE):
+        if action in (_Action.LOOK_AWAY, _Action.PAUSE) or self._on_return:
             self._unseen_until = frame
 
     def _note_roles(self, frame: FrameType) -> None:
@@ -149,6 +158,8 @@ class Observer:
         else:
             self._guards.watch_code(code, namespace, trust)
             self._loras.note_code(code)
+            if trust is Trust.HOST and code.co_name in self._host.layer_functions:
+                return _Action.LAYER_FUNCTION
         return _Action.ATTENTION if self._is_on and self._host.is_attention(code) else _Action.NOTHING
 
 

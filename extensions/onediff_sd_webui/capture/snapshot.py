@@ -202,6 +202,7 @@ class Snapshot:
         vouched, unread = None if is_root else self._host.vouch_for(module), self._host.ignored_attributes
         if not is_root and is_lora_layer(module):
             vouched, unread = vouched or Vouched(Way.LORA), unread | {STRENGTHS}
+        unread |= vouched.unread if vouched else frozenset()
         skipped = _BOOKKEEPING | unread
         if "forward" in attributes and (is_root or vouched or is_own_forward(module, attributes["forward"])):
             skipped |= {"forward"}
@@ -221,7 +222,7 @@ class Snapshot:
         yield from self._items_in_order(attributes["_modules"], path)
         for table in filter(None, map(attributes.get, TENSOR_TABLES)):
             self.watchlist.watch_size(table)
-            moving = [name for name in table if vouched and vouched.moves_weights and table[name] is not None]
+            moving = [name for name in table if vouched and vouched.moves(name) and table[name] is not None]
             self.fingerprint.extend((name, self.watchlist.watch_form(table, name)) for name in moving)
             yield from self._items(table, [name for name in table if name not in moving], path)
 

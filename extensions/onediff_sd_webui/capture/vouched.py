@@ -14,6 +14,7 @@ from .forwards import is_own_forward
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 TENSOR_TABLES = ("_parameters", "_buffers")
 PACKED = "it unpacks or fetches its weight on each call"
+_CHANGED_FORM = "one of its layers gave another kind of result than before"
 
 
 class Way(enum.Enum):
@@ -21,9 +22,19 @@ class Way(enum.Enum):
 
     CAST = enum.auto()  # its class's `forward` is recorded, on weights that the graph casts
     FETCH = enum.auto()  # likewise, on weights that the host fetches before it and releases after it
+    LEND = enum.auto()  # its own code is recorded, and the calls of `Host.layer_functions` in that are nodes
     CALL = enum.auto()  # one node calls the whole layer
     LORA = enum.auto()  # peft's: the base layer on a merged weight where possible, or else as CALL
     AROUND = enum.auto()  # the host fetches the weights of a whole group of layers, so the graphs must lie inside it
+
+
+class Duty(enum.Enum):
+    """What one of the host's functions does for a layer. It changes nothing but the host's bookkeeping."""
+
+    FETCH = enum.auto()  # (layer, ...) gives (weight, bias), and a receipt after them if they must be released
+    RELEASE = enum.auto()  # (layer, weight, bias, receipt)
+    HOLD = enum.auto()  # (weight, bias, receipt) gives a context manager, which releases them at its end
+    CALL = enum.auto()  # (layer, ...) computes with the layer's weights, and need not call it
 
 
 class Vouched(NamedTuple):
@@ -35,10 +46,16 @@ class Vouched(NamedTuple):
     fetch: Callable[[Any], tuple[Tensor, ...]] | None = None  # given the layer: its weights, as `weights_of` lists them
     release: Callable[[Any], object] | None = None
     forward: Callable[..., Any] | None = None  # what to record in place of its class's
+    moving: tuple[str, ...] | None = None  # the weights that no graph may take as inputs; None stands for all
+    unread: frozenset[str] = frozenset()  # the attributes that only its fetch reads
+    unpacks: bool = False  # whether its code multiplies by a quantised weight as by the result of `dequantize`
 
     @property
     def moves_weights(self) -> bool:
-        return self.way in (Way.FETCH, Way.CALL)
+        return self.way in (Way.FETCH, Way.LEND, Way.CALL)
+
+    def moves(self, weight: str) -> bool:
+        return self.moves_weights and (self.moving is None or weight in self.moving)
 
 
 def weights_of(layer: nn.Module) -> dict[str, Tensor]:
@@ -73,13 +90,17 @@ class HostCall:
             arguments = tuple(map(_laid_out, arguments, self._strides))
         is_plain = not self._ambient.autocast
         result = self._function(*arguments) if is_plain else self._ambient.call(self._function, arguments, {})
+        return self.checked(result)
+
+    def checked(self, result: Any) -> Any:
+        """The first result sets the form for all others."""
         parts = result if type(result) is tuple else (result,)
         form = [type(each) is Tensor and (each.shape, each.dtype, each.device, each.stride()) for each in parts]
         if form == self._form or self._form is None:
             self._form = form
             return result
         if [each and each[:3] for each in form] != [each[:3] for each in self._form]:
-            raise ChangedForm("one of its layers gave another kind of result than before")
+            raise ChangedForm(_CHANGED_FORM)
         parts = tuple(_laid_out(each, wanted[3]) for each, wanted in zip(parts, self._form, strict=True))
         return parts if type(result) is tuple else parts[0]
 
@@ -105,3 +126,74 @@ class Loan:
         if self._is_out:
             self._is_out = False
             self._vouched.release(self._layer)  # type: ignore[misc]
+
+
+class FunctionLoan:
+    """A layer's weight and bias, which the host's functions fetch and release. It runs for each layer of each step."""
+
+    __slots__ = ("_bias", "_fetch", "_hold", "_layer", "_out", "_release", "_unpacks", "_weight")
+
+    def __init__(self, layer: nn.Module, fetch: Callable[[], Any], release: Any, hold: Any, unpacks: bool) -> None:
+        """`release` and `hold` are the host's functions with those duties, or None."""
+        self._layer, self._fetch, self._release, self._hold, self._unpacks = layer, fetch, release, hold, unpacks
+        self._out: Any = None
+        self._weight: Any = None  # these two are the recorded forms
+        self._bias: Any = None
+
+    def expect(self, fetched: tuple[Any, ...]) -> tuple[Tensor, ...]:
+        """Takes the recording's own fetch as the pattern, and returns what the node would have made of it."""
+        weight, bias = map(self._plain, fetched[:2])
+        self._weight, self._bias = _form_of(weight), _form_of(bias)
+        return tuple(each for each in (weight, bias) if each is not None)
+
+    def rehearse(self) -> None:
+        self._borrow()
+        self.release()
+
+    def fetch(self) -> tuple[Tensor, ...]:
+        fetched = self._borrow()
+        weight, bias = fetched[0], fetched[1]
+        if type(weight) is not Tensor or (weight.shape, weight.dtype, weight.stride()) != self._weight:
+            weight = self._conformed(weight, self._weight)
+        if bias is None and self._bias is None:
+            return (weight,)
+        if type(bias) is not Tensor or (bias.shape, bias.dtype, bias.stride()) != self._bias:
+            bias = self._conformed(bias, self._bias)
+        return (bias,) if weight is None else (weight, bias)
+
+    def release(self) -> None:
+        out, self._out = self._out, None
+        if type(out) is tuple:
+            self._release(self._layer, *out)
+        elif out is not None:
+            out.__exit__(None, None, None)
+
+    def _borrow(self) -> Any:
+        fetched = self._fetch()
+        if len(fetched) > 2 and self._hold is None:
+            self._out = fetched
+        elif len(fetched) > 2:
+            (holder := self._hold(*fetched)).__enter__()
+            self._out = holder
+        return fetched
+
+    def _plain(self, weight: Tensor | None) -> Tensor | None:
+        if weight is None:
+            return None
+        if type(weight) in (Tensor, nn.Parameter):
+            return weight.detach()
+        if not self._unpacks:
+            raise ChangedForm(f"the host gave it a weight that is not a plain tensor ({type(weight).__name__})")
+        return weight.dequantize()
+
+    def _conformed(self, weight: Any, wanted: Any) -> Any:
+        weight = self._plain(weight)
+        if (form := _form_of(weight)) == wanted:
+            return weight
+        if not (form and wanted) or form[:2] != wanted[:2]:
+            raise ChangedForm(_CHANGED_FORM)
+        return _laid_out(weight, wanted[2])
+
+
+def _form_of(weight: Tensor | None) -> Any:
+    return None if weight is None else (weight.shape, weight.dtype, weight.stride())

@@ -64,7 +64,7 @@ class Recording:
         has_room = functools.cache(lambda: job.memory.has_room_to_merge(modules, job.host))
         self._loras = LoraCollector(guards.snapshot.vouched, self._weight_slot, has_room)
         self._observer = Observer(job.host, guards, self._recorder, self._loras, job.is_transformer, self._give_way)
-        self._layers = LayerRecorder(guards, self._recorder, self._observer, self._loras)
+        self._layers = LayerRecorder(job.host, guards, self._recorder, self._observer, self._loras)
         self._cutter = Cutter(job, call, self._recorder, self._weight_slot, self._piece_before_a_break)
         self._recorder.on_break = self._cutter.on_break
         self._resumer: Resumer | None = None

@@ -37,6 +37,8 @@ def span_of(frame: FrameType) -> AttentionSpan | None:
         return None
     names, _, keywords, values = inspect.getargvalues(frame)
     operands = q, k, _ = tuple(values[each] for each in names[:3])
+    if not all(isinstance(each, torch.Tensor) for each in operands):  # newer ones take them in containers
+        return None
     method = next((method for word, method in _METHODS.items() if word in name), Method.CHOSEN)
     if name.startswith(_IN_A_VAE):
         own = method and on_images(name, method, function)

@@ -14,27 +14,25 @@ from torch import nn
 from ...capture.attention import AttentionSpan
 from ...capture.host import Args, Host, Kwargs, Sampling, Trust, package_of
 from ...capture.patches import describe_callable
-from ...capture.vouched import Vouched, Way, has_own_forward
+from ...capture.vouched import Vouched
 from ...graph.nodes import LATENTS, TIMESTEP
 from ...runtime.model import CompiledModel
 from ..attention import ATTENTION_HELPERS
 from ..patching import wrapped
-from . import attention, options
+from . import attention, loading, options
 
 _HOST_FILES = frozenset(
-    {"memory_management", "model_management", "operations", "ops", "patcher_extension", "rmsnorm", "stream", "utils"}
-    | {"attention", "sub_quadratic_attention"}
+    {"memory_management", "model_management", "model_prefetch", "ops", "patcher_extension", "quant_ops", "rmsnorm"}
+    | {"stream", "utils", "attention", "sub_quadratic_attention"}
 )
 _MODEL_FOLDERS = frozenset({"cldm", "ldm", "nn"})
-# A layer with one of these merges a LoRA, or uploads its weight, on each call.
-_FETCHING = ("weight_function", "bias_function", "forge_online_loras")
-_OFFLOADED, _IN_FP8 = "prev_comfy_cast_weights", "scale_input"
 _PREDICTS_V = {"EPS.calculate_denoised": False, "V_PREDICTION.calculate_denoised": True}
 
 
 class PatchedModels(Host):
     package: str  # of the host's model code
-    ignored_attributes = Host.ignored_attributes | {"comfy_patched_weights", "last_z_shape"}
+    ignored_attributes = Host.ignored_attributes | loading.BOOKKEEPING | {"comfy_patched_weights", "last_z_shape"}
+    layer_functions = loading.FUNCTIONS
     parameters = MappingProxyType({LATENTS: ("x",), TIMESTEP: ("timesteps", "timestep", "t")})
 
     def device(self) -> str:
@@ -51,7 +49,9 @@ class PatchedModels(Host):
             return Trust.LIBRARY
         if self.is_model_code(name):
             return Trust.MODEL
-        is_the_hosts = package_of(name) in (self.package, "modules_forge") and name.rpartition(".")[2] in _HOST_FILES
+        file = name.rpartition(".")[2]
+        is_known = file in _HOST_FILES or file.startswith("operations")
+        is_the_hosts = is_known and package_of(name) in (self.package, "modules_forge")
         return Trust.HOST if is_the_hosts else super().trust(code, namespace, ())
 
     def is_attention(self, code: CodeType) -> bool:
@@ -61,13 +61,9 @@ class PatchedModels(Host):
         return attention.span_of(frame)
 
     def vouch_for(self, module: nn.Module) -> Vouched | None:
-        attributes = vars(module)
-        if (weight := attributes["_parameters"].get("weight")) is None:
+        if module._parameters.get("weight") is None:
             return super().vouch_for(module)
-        casts = getattr(module, "comfy_cast_weights", False) or attributes.get("parameters_manual_cast")
-        is_away = casts and (_OFFLOADED in attributes or (weight.is_cpu and self.device() != "cpu"))
-        fetches = is_away or any(map(attributes.get, _FETCHING)) or hasattr(module, _IN_FP8)
-        return Vouched(Way.CALL) if fetches and has_own_forward(module) else super().vouch_for(module)
+        return loading.vouch_for(module, self.package, self.device()) or super().vouch_for(module)
 
     def graph_arguments(self, module: nn.Module | None, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         if module is None:
