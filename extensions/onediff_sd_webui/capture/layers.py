@@ -55,6 +55,7 @@ class LayerRecorder:
 
     def _note_packed(self, layer: nn.Module) -> None:
         self._whole_calls[self._paths[layer]] = PACKED
+        self._recorder.transcript.host_functions.rounds_to_8_bits |= self._vouched[layer].rounds_input
 
     def _on_call(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         recorder, vouched = self._recorder, self._vouched[layer]
@@ -86,7 +87,10 @@ class LayerRecorder:
         if is_fetched and (adapters := mergeable_adapters(layer)) is not None:  # then a LoRA costs no compile
             merging = functools.partial(_fetch_merged, self._vouched[base].fetch, layer, adapters, later)
             return functools.partial(self._record_forward, base, self._vouched[base]._replace(fetch=merging), args, {})
-        self._whole_calls[self._paths[layer]] = PACKED if is_packed else _UNMERGED
+        if is_packed:
+            self._note_packed(layer)
+        else:
+            self._whole_calls[self._paths[layer]] = _UNMERGED
         scaled = functools.partial(call_scaled, layer, later, call) if factors else call
         return functools.partial(self._recorder.call_host, scaled, args, kwargs)
 

@@ -49,7 +49,10 @@ class LendingRecorder:
         self._out: list[_Out] = []
 
     def start(self) -> None:
-        self._host.cancel_prefetch(self._vouched)
+        """The graph that is verified fetches each weight again, and so does eager if a later run fails."""
+        cancel = functools.partial(self._host.cancel_prefetch, self._vouched)
+        self._recorder.transcript.host_functions.releases.append(cancel)
+        cancel()
 
     def stop(self) -> None:
         if self._out:
@@ -59,8 +62,10 @@ class LendingRecorder:
     def on_call(self, frame: FrameType) -> OnReturn | None:
         """Of one of the host's `layer_functions`. None if this call is to be recorded as it runs."""
         recorder, function = self._recorder, frame.f_globals.get(frame.f_code.co_name)
-        if recorder.refusal or not self._vouched or getattr(inspect.unwrap(function), "__code__", 0) is not frame.f_code:  # type: ignore[arg-type]
+        if not self._vouched or not function or getattr(inspect.unwrap(function), "__code__", 0) is not frame.f_code:
             return None
+        if recorder.refusal:  # whatever the function calls is no patch
+            return lambda _: None
         note: OnReturn | None = recorder.unheard(self._begin, function, frame)
         if note is None:
             return None

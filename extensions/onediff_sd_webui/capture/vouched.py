@@ -48,6 +48,7 @@ class Vouched(NamedTuple):
     forward: Callable[..., Any] | None = None  # what to record in place of its class's
     moving: tuple[str, ...] | None = None  # the weights that no graph may take as inputs; None stands for all
     unread: frozenset[str] = frozenset()  # the attributes that only its fetch reads
+    rounds_input: bool = False  # to 8 bits or fewer, for its matmul
     unpacks: bool = False  # whether its code multiplies by a quantised weight as by the result of `dequantize`
 
     @property

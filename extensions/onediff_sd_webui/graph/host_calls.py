@@ -17,6 +17,7 @@ class HostFunctions:
     attention: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
     callees: list[Callable[..., Any]] = field(default_factory=list)  # by the position that their nodes give
     releases: list[Callable[[], None]] = field(default_factory=list)  # each does nothing unless its weights are out
+    rounds_to_8_bits: bool = False  # a callee does so to its input, which magnifies a difference in the last bit
 
     def lend_to(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call it. No weight stays fetched if it raises or is interrupted."""

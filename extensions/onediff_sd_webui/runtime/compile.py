@@ -50,7 +50,8 @@ class PieceCompiler:
         """On eager's own kernels. They may be the inexact ones, as torch's GroupNorm is for an image of one colour."""
         runner = ENGINES[REPLAY].prepare(Program(graph))
         try:
-            found = self._verified(binding, inputs, tolerance_for(graph), runner, REPLAY, make_key("as recorded"), "")
+            tolerance = tolerance_for(graph, binding.host_functions.rounds_to_8_bits)
+            found = self._verified(binding, inputs, tolerance, runner, REPLAY, make_key("as recorded"), "")
         except Inexact:
             # A host may hand over other values once a weight has become resident.
             raise (Unsettled(reason) if binding.host_functions.callees else reason) from None
@@ -116,7 +117,8 @@ class PieceCompiler:
             job.host.offloads_weights(),
             self._ways,
         )
-        tolerance = max([tolerance_for(graph), *(plan.tolerance for plan in plans.values())])
+        own = tolerance_for(graph, binding.host_functions.rounds_to_8_bits)
+        tolerance = max([own, *(plan.tolerance for plan in plans.values())])
         prepare = functools.partial(self._prepared, task, functools.partial(self._verified, binding, inputs, tolerance))
         choice = Choice(job, task, prepare, lambda each: each.outputs(job, inputs, self._reachable))
         chosen = choice.make()

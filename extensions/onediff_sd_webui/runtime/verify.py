@@ -11,10 +11,13 @@ from .refusals import Inexact
 
 # Relative error. Each is several times what rounding alone gives in a whole UNet.
 _TOLERANCES = {torch.bfloat16: 6e-2, torch.float16: 1e-2, torch.float32: 1e-4, torch.float64: 1e-9}
+_IN_8_BITS = 1e-1
 
 
-def tolerance_for(graph: fx.Graph) -> float:
-    """That of the coarsest arithmetic in the graph."""
+def tolerance_for(graph: fx.Graph, rounds_to_8_bits: bool = False) -> float:
+    """That of the coarsest arithmetic in the graph, or in the layers that it calls."""
+    if rounds_to_8_bits:
+        return _IN_8_BITS
     specs = [node.meta["spec"] for node in graph.nodes if node.meta.get("spec")]
     dtypes = {spec.dtype for spec in specs}
     on_gpu = any(spec.device.type == "cuda" for spec in specs)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ...capture.host import package_of
@@ -43,7 +44,7 @@ def vouch_for(layer: nn.Module, package: str, device: str) -> Vouched | None:
         return None
     is_known = all(package_of(kind.__module__) in (package, "torch", "builtins") for kind in type(layer).__mro__)
     if in_fp8 or not is_known or (is_packed and not _is_only_dequantised(layer, weight)):
-        return Vouched(Way.CALL)
+        return Vouched(Way.CALL, rounds_input=in_fp8 or hasattr(weight, "_layout_cls") or weight.dtype is torch.int8)
     # Some models read a norm's parameter themselves.
     return Vouched(Way.LEND, moving=("weight", "bias") * (weight.dim() > 1), unread=_FETCHING, unpacks=is_packed)
 
