@@ -24,7 +24,9 @@ _UNMERGED = "its LoRA cannot be merged into its weight"
 class LayerRecorder:
     """Takes over the calls of those layers on the recording's thread, from `start` to `stop`."""
 
-    def __init__(self, host: Host, guards: Guards, recorder: Recorder, observer: Observer, loras: LoraCollector) -> None:
+    def __init__(
+        self, host: Host, guards: Guards, recorder: Recorder, observer: Observer, loras: LoraCollector
+    ) -> None:
         self._whole_calls: dict[str, str] = {}
         self._paths = {module: path for path, module in guards.snapshot.modules}
         self._recorder, self._observer, self._loras = recorder, observer, loras

@@ -96,7 +96,9 @@ class LendingRecorder:
             self._recorder.deferral.has_computed = True
             note(result)
         except Exception as error:  # it would surface inside the model's own code
-            self._recorder.refuse(error if isinstance(error, Ineligible) else f"a fetch could not be recorded ({error})")
+            self._recorder.refuse(
+                error if isinstance(error, Ineligible) else f"a fetch could not be recorded ({error})"
+            )
         self._recorder.start()
 
     def _begin_fetch(self, function: Any, namespace: dict[str, Any], args: Any, kwargs: Any) -> OnReturn:

@@ -51,7 +51,7 @@ class Observer:
         self._parameters = {**host.parameters, PROMPT: host.prompt_parameters if names_prompts else ()}
         self._host, self._guards, self._recorder, self._on_foreign = host, guards, recorder, on_foreign
         self._loras = loras
-        # Given the frame of one of `Host.layer_functions`. If it returns a callback, that alone hears of the call's end.
+        # Given a frame of `Host.layer_functions`. If it returns a callback, that alone hears of the call's end.
         self.on_layer_function: Callable[[FrameType], Callable[[Any], None] | None] = lambda frame: None
         self._on_return: Callable[[Any], None] | None = None
         self._actions: dict[int, tuple[CodeType, _Action]] = {

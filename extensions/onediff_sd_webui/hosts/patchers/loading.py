@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -34,15 +34,15 @@ _FLOAT_LAYOUTS = ("TensorCoreFP8", "TensorCoreMXFP8", "TensorCoreNVFP4")  # besi
 
 def vouch_for(layer: nn.Module, package: str, device: str) -> Vouched | None:
     """`package` is the host's. None for a layer whose parameters are all that it computes with."""
-    attributes = vars(layer)
+    attributes, kind = vars(layer), cast(Any, type(layer))
     weight = attributes["_parameters"]["weight"]
     is_away = not _OFFLOADED.isdisjoint(attributes) or (weight.is_cpu and not device.startswith("cpu"))
     fetches = any(map(attributes.get, _FETCHING)) or (is_away and any(getattr(layer, x, False) for x in _CASTS))
     is_packed = type(weight) not in (nn.Parameter, Tensor) or not weight.is_floating_point()
-    in_fp8 = weight.dtype.itemsize == 1 and _may_multiply_in_fp8(type(layer))
+    in_fp8 = weight.dtype.itemsize == 1 and _may_multiply_in_fp8(kind)
     if not (fetches or in_fp8 or (is_packed and not layer._modules)) or not has_own_forward(layer):
         return None
-    is_known = all(package_of(kind.__module__) in (package, "torch", "builtins") for kind in type(layer).__mro__)
+    is_known = all(package_of(each.__module__) in (package, "torch", "builtins") for each in kind.__mro__)
     if in_fp8 or not is_known or (is_packed and not _is_only_dequantised(layer, weight)):
         return Vouched(Way.CALL, rounds_input=in_fp8 or hasattr(weight, "_layout_cls") or weight.dtype is torch.int8)
     # Some models read a norm's parameter themselves.

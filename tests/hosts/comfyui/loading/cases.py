@@ -122,7 +122,11 @@ def in_turns(name, load):
     model, facts = MODELS[name], {}
     with machine(load) as card:
         first, second = build(model, load), build(model, load)
-        patchers = [first, with_lora(second, second.lora_layers, 3), *(with_lora(first, first.lora_layers, n) for n in (4, 5))]
+        patchers = [
+            first,
+            with_lora(second, second.lora_layers, 3),
+            *(with_lora(first, first.lora_layers, n) for n in (4, 5)),
+        ]
 
         def take_turns(patchers):
             return [(card and card.evict()) or sample(model, each) for each in patchers]

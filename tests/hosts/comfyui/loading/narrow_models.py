@@ -76,7 +76,9 @@ def _ltx2():
 MODELS = {
     "flux": flux(),
     "zimage": _z_image(),
-    "qwen": Model("QwenImage", {"num_layers": 2, "num_attention_heads": 2, "joint_attention_dim": TEXT}, [(16, 1, 16, 16)]),
+    "qwen": Model(
+        "QwenImage", {"num_layers": 2, "num_attention_heads": 2, "joint_attention_dim": TEXT}, [(16, 1, 16, 16)]
+    ),
     "wan": _wan(),
     "ltx2": _ltx2(),
     "sdxl": sdxl(),
