@@ -24,17 +24,10 @@ CALLS = 0
 LATEST = torch.zeros(1)
 
 
-def write_through_view(x):
-    y = x.clone()
-    y.view(-1).add_(1)
-    return y
-
-
-def write_to_base(x):
-    y = x.clone()
-    view = y.view(-1)
-    y.add_(1)
-    return view
+def write_through_a_complex_view(x):
+    y = torch.stack([x, x], -1)
+    torch.view_as_complex(y).mul_(2)
+    return y + 1
 
 
 def swap_data(x):
@@ -72,8 +65,7 @@ VALUE_DEPENDENT = {
     "repeat": (lambda x: x * len(x.repeat(count_of(x) + 1, 1)), "tensor's value"),
     "view": (lambda x: x * len(x.view(count_of(x).clamp(1, 2), -1)), ""),
     "caught error": (catch_error, "raised"),
-    "write through a view": (write_through_view, "one view"),
-    "write to a view's base": (write_to_base, "one view"),
+    "write through a complex view": (write_through_a_complex_view, "another dtype"),
     "out": (lambda x: torch.add(x, 1, out=torch.zeros_like(x)), "out="),
     ".data": (swap_data, "replaces a tensor's data"),
     "set_": (swap_storage, "set_"),
@@ -381,8 +373,8 @@ def test_a_profiler_keeps_working_through_a_recording():
 
     with cProfile.Profile() as profile:
         by_graph(od.compile(count_of), torch.ones(2))
-        write_to_base(torch.ones(1))
-    assert write_to_base.__code__ in [entry.code for entry in profile.getstats()]
+        swap_data(torch.ones(1))
+    assert swap_data.__code__ in [entry.code for entry in profile.getstats()]
 
 
 def test_other_peoples_finalisers_are_not_taken_for_patches():

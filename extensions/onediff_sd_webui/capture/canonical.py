@@ -12,6 +12,7 @@ from torch.nn import functional
 from ..graph import schemas
 from ..graph.nodes import Ineligible
 from ..graph.ops import LISTED, OPS, Kind, Op, op_for
+from .library_ops import is_another_librarys
 
 
 class OpCall(NamedTuple):
@@ -29,7 +30,7 @@ def _names(text: str) -> frozenset[str]:
 _METADATA = _names(
     """shape size dim ndim ndimension numel nelement dtype device layout is_cuda is_cpu is_meta is_mps is_sparse
     is_nested is_quantized is_floating_point is_complex element_size get_device type result_type __len__
-    is_contiguous stride grad _has_compatible_shallow_copy_type"""
+    is_contiguous stride grad requires_grad _has_compatible_shallow_copy_type"""
 )
 _RESHAPES = _names("view view_as reshape reshape_as flatten unflatten squeeze unsqueeze _unsafe_view")
 _CASTS = _names(
@@ -108,25 +109,6 @@ def breaks_the_graph(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     if name == "repeat_interleave":  # a tensor of counts decides the length
         return len(args) + len(kwargs.keys() & {"input", "repeats"}) == 1 or len(list(tensors_in((args, kwargs)))) > 1
     return is_unknown_op(function)
-
-
-def is_another_librarys(function: Any) -> bool:
-    """Their ops also reach the recorder, and may share a name with one of torch's."""
-    return library_of(function) not in (None, "aten")
-
-
-def library_of(function: Any) -> str | None:
-    """Of an op that is registered with torch."""
-    qualified = function._schema.name if hasattr(function, "_schema") else getattr(function, "_qualified_op_name", None)
-    return qualified and str(qualified).partition("::")[0]
-
-
-def only_gives_new_tensors(op: Any) -> bool:
-    """By the schemas of a registered op: it writes to no argument, and returns no view and no plain value."""
-    overloads = [op] if hasattr(op, "_schema") else [getattr(op, name) for name in op.overloads()]
-    given = [each for overload in overloads for each in overload._schema.arguments]
-    returned = [each for overload in overloads for each in overload._schema.returns]
-    return {str(each.type) for each in returned} == {"Tensor"} and not any(x.alias_info for x in (*given, *returned))
 
 
 def is_random(function: Any) -> bool:

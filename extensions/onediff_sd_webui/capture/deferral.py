@@ -6,7 +6,7 @@ a value, the log is run and the lazy tensors are filled. If a cached graph fills
 
 import hashlib
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,6 @@ from torch import Tensor
 from ..graph.ambient import Ambient
 from ..graph.numbers import free_types
 from .canonical import (
-    is_another_librarys,
     is_cast,
     is_random,
     name_of,
@@ -24,10 +23,13 @@ from .canonical import (
     tensors_in,
     writes_first_argument,
 )
+from .library_ops import is_another_librarys
 from .structure import PLAIN_TYPES, is_numpy_number, map_leaves
 
 VIEW, WRITE = "view", "write"
-Layouts = dict[str, Any]  # by kind of call: VIEW, WRITE, or its result's shape, strides, dtype and device
+_PARTS = "parts"
+# By kind of call: VIEW, WRITE, its result's shape, strides, dtype and device, or for a tuple those under _PARTS.
+Layouts = dict[str, Any]
 _DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 
 
@@ -57,12 +59,27 @@ class Deferral:
         self.has_computed = False
         self.is_dry = False  # no value matters, so no call is logged, and none that could raise for a value is made
         self.error: BaseException | None = None  # of the log, after which lazy tensors stay lazy
+        self.owes_a_write = False  # the log holds one to the caller's memory
         self._known = dict(known)
         self._log: list[_Logged] = []
         self._lazy: dict[int, _Lazy] = {}
 
-    def run(self, function: Any, args: Any, kwargs: Any, *, is_scratch: bool, may_allocate: bool) -> Any:
-        """`is_scratch`: nothing keeps the result. `may_allocate`: no C++ code is waiting to read or write it."""
+    def run(
+        self,
+        function: Any,
+        args: Any,
+        kwargs: Any,
+        written: Sequence[Tensor],
+        inputs: list[Tensor],
+        *,
+        is_scratch: bool,
+        may_allocate: bool,
+        is_vouched: bool = False,
+    ) -> Any:
+        """`inputs` are those of `written` that belong to the caller. `is_scratch`: nothing keeps the result.
+
+        `may_allocate`: no C++ code is waiting to read or write it. `is_vouched`: it is an op of a trusted library.
+        """
         if only_asks_for_metadata(function, args, kwargs):
             return function(*args, **kwargs)
         ambient = Ambient.now()
@@ -70,26 +87,27 @@ class Deferral:
         layout, operands = self._known.get(key or ""), list(tensors_in((args, kwargs)))
         if self.is_dry and layout == WRITE:
             return None if name_of(function) == "__setitem__" else args[0]
-        if self.is_dry and isinstance(layout, list):
-            return _allocate(layout) if _DTYPES[layout[2]].is_floating_point else _allocate(layout).zero_()
-        if layout and not _may_wait(function, args, kwargs):
+        if self.is_dry and isinstance(layout, (list, dict)):
+            return map_leaves(_allocate_all(layout), lambda each: each if each.is_floating_point() else each.zero_())
+        if layout and not is_vouched and not _may_wait(function, args, kwargs):
             layout = None
         if layout == VIEW:
             result = function(*args, **kwargs)
             if any(map(self._find, operands)) and not any(result is each for each in operands):
                 self._add(function, args, kwargs, result, VIEW, ambient, is_scratch)
             return result
-        if layout == WRITE and self._find(args[0]):
+        if layout == WRITE and all(self._find(each) or _is_in(each, inputs) for each in written or args[:1]):
+            self.owes_a_write |= bool(inputs)
             self._add(function, args, kwargs, None, WRITE, ambient, is_scratch)
             return None if name_of(function) == "__setitem__" else args[0]
-        if isinstance(layout, list) and may_allocate:
-            result = _allocate(layout)
+        if isinstance(layout, (list, dict)) and may_allocate:
+            result = _allocate_all(layout)
             self._add(function, args, kwargs, result, layout, ambient, is_scratch)
             return result
         if operands:
             self.catch_up()
         result = function(*args, **kwargs)
-        found = _layout_of(function, kwargs, operands, result)
+        found = WRITE if written else _layout_of(function, kwargs, operands, result)
         self.has_computed |= found not in (None, VIEW)
         if key and found:
             self.learned[key] = found
@@ -106,8 +124,8 @@ class Deferral:
                 self.has_computed |= layout != VIEW
                 used: list[_Lazy] = []
                 result = ambient.call(function, *map_leaves(arguments, _values_into(used)))
-                for each, value in zip(results, tensors_in(result), strict=False):
-                    each.value = _laid_out(value, layout) if isinstance(layout, list) else value
+                for at, (each, value) in enumerate(zip(results, tensors_in(result), strict=False)):
+                    each.value = value if isinstance(layout, str) else _laid_out(value, _parts_of(layout)[at])
                 for each in (*used, *results):
                     if each.last_use <= position and each.tensor() is None:
                         each.value = None
@@ -133,7 +151,7 @@ class Deferral:
         return self._known
 
     def forget(self) -> None:
-        self._log, self._lazy = [], {}
+        self._log, self._lazy, self.owes_a_write = [], {}, False
 
     def _find(self, tensor: Tensor) -> _Lazy | None:
         found = self._lazy.get(id(tensor))
@@ -146,7 +164,8 @@ class Deferral:
             if not isinstance(value, Tensor):
                 return value
             if (lazy := self._find(value)) is None:
-                return value.data  # another object, since which tensors are alive decides where a graph ends
+                # Another object, since which tensors are alive decides where a graph ends. A write counts as a version.
+                return value.detach() if layout == WRITE else value.data
             lazy.last_use = len(self._log)
             return lazy
 
@@ -166,8 +185,8 @@ def are_layouts(table: Any) -> bool:
         return are_sizes and dtype in _DTYPES and bool(torch.device(device).type)
 
     try:
-        return all(each in (VIEW, WRITE) or is_layout(each) for each in table.values())
-    except (AttributeError, TypeError, ValueError, RuntimeError):
+        return all(each in (VIEW, WRITE) or all(map(is_layout, _parts_of(each))) for each in table.values())
+    except (AttributeError, KeyError, TypeError, ValueError, RuntimeError):
         return False
 
 
@@ -211,9 +230,13 @@ def _layout_of(function: Any, kwargs: Any, operands: list[Tensor], result: Any) 
     storages = {_storage(each) for each in operands if each.layout == torch.strided}
     if parts and all(_storage(each) in storages for each in parts):
         return VIEW
-    if isinstance(result, Tensor) and not result.is_conj():
-        return [list(result.shape), list(result.stride()), str(result.dtype), str(result.device)]
-    return None
+    if any(each.is_conj() for each in parts):
+        return None
+    layouts = [[list(each.shape), list(each.stride()), str(each.dtype), str(each.device)] for each in parts]
+    if isinstance(result, Tensor):
+        return layouts[0]
+    is_flat = type(result) is tuple and all(isinstance(each, Tensor) for each in result)
+    return {_PARTS: layouts} if is_flat and len(set(map(_storage, parts)) - storages) == len(parts) > 0 else None
 
 
 def _may_wait(function: Any, args: Any, kwargs: Any) -> bool:
@@ -226,6 +249,14 @@ def _may_wait(function: Any, args: Any, kwargs: Any) -> bool:
     if writes_first_argument(function, kwargs) and op is None and "inplace" not in kwargs:
         return False
     return not (is_random(function) or is_another_librarys(function) or kwargs.get("out") is not None)
+
+
+def _parts_of(layout: Any) -> Any:
+    return layout[_PARTS] if isinstance(layout, dict) else [layout]
+
+
+def _allocate_all(layout: Any) -> Any:
+    return tuple(map(_allocate, layout[_PARTS])) if isinstance(layout, dict) else _allocate(layout)
 
 
 def _allocate(layout: Any) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ..graph.nodes import Ineligible
-from .structure import is_plain_class
+from .structure import attributes_of, is_plain_class, slot_names
 
 CHANGES_ITS_ARGUMENTS = "it changes a list or a dict that it is given"
 _WOULD_HOLD_BOTH = f"{CHANGES_ITS_ARGUMENTS}, and one graph would hold the old and new tensors at once"
@@ -59,14 +59,18 @@ class Containers:
     def undo(self, edits: Edits) -> None:
         self.apply({position: self._before[position] for position in edits})
 
+    def undo_all(self) -> None:
+        self.apply(dict(enumerate(self._before)))
+
 
 def _items(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
 def _containers_in(value: Any) -> Iterator[Any]:
-    if not isinstance(value, Tensor) and is_plain_class(type(value)):
-        value = vars(value)
+    kind: Any = type(value)
+    if not isinstance(value, Tensor) and is_plain_class(kind):
+        value = tuple(attributes_of(value).values()) if slot_names(kind) else vars(value)
     if isinstance(value, (list, dict)):
         yield value
     if isinstance(value, (tuple, list, dict)):

@@ -91,7 +91,7 @@ class Host:
 
     def trust(self, code: CodeType, namespace: dict[str, Any], model_packages: Collection[str]) -> Trust:
         name = namespace.get("__name__")
-        if str(name).startswith("torch.nn."):
+        if str(name).startswith("torch.nn.") or name in self.op_libraries:  # whose top level only wraps its ops
             return Trust.HOST
         if is_library(name):
             return Trust.LIBRARY

@@ -8,6 +8,7 @@ import contextlib
 import enum
 import random
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
@@ -107,6 +108,8 @@ class Observer:
             origin = getattr(arg, "__module__", None)
             if isinstance(getattr(arg, "__self__", None), (random.Random, torch.Generator)):
                 self._recorder.refuse(f"it draws random numbers, or seeds them ({arg.__name__})")
+            elif arg is threading.get_ident:
+                self._recorder.assumptions.thread = threading.get_ident()
             elif origin == "time":
                 self._recorder.refuse("it reads the clock")
             elif origin is not None and not is_library(origin):

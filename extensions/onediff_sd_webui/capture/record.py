@@ -15,15 +15,16 @@ from ..graph.nodes import (
     Ineligible,
 )
 from . import mode_stacks
+from .assumptions import Assumptions
 from .attention import AttentionSpan
 from .canonical import (
     breaks_the_graph,
-    library_of,
     name_of,
-    only_gives_new_tensors,
     writes_first_argument,
 )
 from .deferral import Deferral
+from .footprints import Footprint
+from .library_ops import LibraryCall, library_call, library_of
 from .structure import flatten, rebuild
 from .transcript import RecordedPiece, Transcript
 from .values import PRIVATE, SHARED, Slots
@@ -46,7 +47,10 @@ class Recorder:
         self.deferral = Deferral(layouts or {})
         self.slots = Slots(inputs)
         self.transcript = Transcript(inputs, self.slots, find_weight)
-        self._op_libraries = op_libraries
+        self.assumptions = Assumptions()
+        self.lies_apart: Callable[[int], bool] = lambda slot: False  # whether a write to this input changes no other
+        self._inputs, self._find_weight, self._op_libraries = inputs, find_weight, op_libraries
+        self._is_first_piece = True
         self._listeners = _FunctionListener(self), _DispatchListener(self)
         self._busy = False
 
@@ -91,7 +95,10 @@ class Recorder:
         """The piece that ends here: at a graph break, or with the call's `outputs`."""
         if self.refusal:
             raise self.refusal
-        return self.transcript.cut(outputs, self._compute)
+        piece, self._is_first_piece = self.transcript.cut(outputs, self._compute), False
+        if piece.handover.written:
+            self.assumptions.written, self.assumptions.weights = list(piece.handover.written), piece.weight_slots
+        return piece
 
     def _compute(self) -> None:
         self.deferral.catch_up()
@@ -130,13 +137,11 @@ class Recorder:
         """Make a call that the host vouches for, and note it as one node. Its arithmetic never waits."""
         self.catch_up_or_raise()
         try:
-            tensors, outline = self.unheard(flatten, (args, kwargs))
+            callee, tensors = self.unheard(_bound, function, args, kwargs)
         except Ineligible as reason:
             self.refuse(reason)
             return function(*args, **kwargs)
-        takes_only_tensors = not kwargs and list(map(id, args)) == list(map(id, tensors))
-        bound = function if takes_only_tensors else functools.partial(_call_rebuilt, function, outline)
-        return self.unheard(self._run_on_host, self.unheard(HostCall, bound, tensors), tensors, None)
+        return self.unheard(self._run_on_host, callee, tensors, None)
 
     def fetch(self, loan: Loan) -> tuple[Tensor, ...]:
         self.transcript.host_functions.releases.append(loan.release)
@@ -146,7 +151,7 @@ class Recorder:
         self.catch_up()
         self.unheard(self._run_on_host, loan.release, [], None)
         for value in filter(None, map(self.transcript.values.known, fetched)):
-            value.storage.writes += 1  # so that a later read ends the recording
+            value.storage.is_released = True
 
     def catch_up_or_raise(self) -> None:
         self.catch_up()
@@ -171,25 +176,73 @@ class Recorder:
         is_unrecorded = self.paused or (self.transcript.attention is not None and self.transcript.attention.is_open)
         self._busy = True
         try:
-            writes = bool(args) and isinstance(args[0], Tensor) and writes_first_argument(function, kwargs)
-            owner = self.transcript.values.owner_of(args[0]) if writes and not is_unrecorded else None
-            is_break = owner in (SHARED, INPUT) or (owner != WEIGHT and breaks_the_graph(function, args, kwargs))
-            if is_break and from_python and self.on_break and not is_unrecorded and kwargs.get("out") is None:
-                is_vouched = library_of(function) in self._op_libraries and only_gives_new_tensors(function)
-                return (self.call_host if is_vouched else self.on_break)(function, args, kwargs)
-            if owner == PRIVATE:
-                self.transcript.values.adopt(args[0])
-            try:
-                result = self.deferral.run(function, args, kwargs, is_scratch=is_unrecorded, may_allocate=from_python)
-            except Exception as error:
-                # If the model catches this, the path that it takes next is a branch that no guard can see.
-                self.refuse(f"{name_of(function)} raised {type(error).__name__}")
-                raise
+            if is_unrecorded:
+                result = self._make(function, args, kwargs, [], is_scratch=True, may_allocate=from_python)
+            else:
+                may_break = from_python and self.on_break is not None and kwargs.get("out") is None
+                if may_break and library_of(function) in self._op_libraries:
+                    call = library_call(function, args, kwargs)
+                    if call is not None and all(map(self._may_write, call.written)):
+                        return self._call_library(function, args, kwargs, call)
+                writes = bool(args) and isinstance(args[0], Tensor) and writes_first_argument(function, kwargs)
+                is_break = breaks_the_graph(function, args, kwargs)
+                written = [args[0]] if writes and not is_break and self._may_write(args[0]) else []
+                if writes and not written:
+                    is_break = self.transcript.values.owner_of(args[0]) != WEIGHT  # which the transcript refuses
+                if is_break and may_break:
+                    return self.on_break(function, args, kwargs)  # type: ignore[misc]
+                result = self._make(function, args, kwargs, written, is_scratch=False, may_allocate=from_python)
+            if name_of(function) == "requires_grad":
+                self._assume_gradient_flags(args[0])
             if not self.paused:
                 self._note_or_refuse(self.transcript.note, function, args, kwargs, result)
             return result
         finally:
             self._busy = False
+
+    def _make(self, function: Any, args: Any, kwargs: Any, written: list[Tensor], **how: bool) -> Any:
+        values = self.transcript.values
+        for each in written:
+            values.prepare_write(each)
+        inputs = [each for each in written if values.owner_of(each) == INPUT]
+        try:
+            return self.deferral.run(function, args, kwargs, written, inputs, **how)
+        except Exception as error:
+            # If the model catches this, the path that it takes next is a branch that no guard can see.
+            self.refuse(f"{name_of(function)} raised {type(error).__name__}")
+            raise
+
+    def _may_write(self, tensor: Tensor) -> bool:
+        """Whether a graph can hold a write to it. After a break, other slots may be views of an input."""
+        values, written = self.transcript.values, self.transcript.written_inputs
+        if (owner := values.owner_of(tensor)) != INPUT or not self._is_first_piece:
+            return owner in (None, PRIVATE)
+        slot = values.of(tensor).storage.slot
+        if slot not in written and not Footprint.of(self._inputs[slot]).overlaps_itself and self.lies_apart(slot):
+            written.append(slot)
+        return slot in written
+
+    def _call_library(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call: LibraryCall) -> Any:
+        result = self._make(op, args, kwargs, call.written, is_scratch=False, may_allocate=True, is_vouched=True)
+
+        def note(_: Any) -> None:
+            callee, tensors = _bound(call.pure, args, kwargs)
+            if call.written:
+                self.transcript.note_host_write(callee, tensors, call.written)
+            else:
+                self.transcript.note_host_call(callee, tensors, result, None)
+
+        self._note_or_refuse(note, op)
+        return None if call.written else result
+
+    def _assume_gradient_flags(self, tensor: Tensor) -> None:
+        """No gradients are wanted, so only an input, a weight or a view of one can say that it requires them."""
+        flags, base = self.assumptions.requires_grad, tensor if tensor._base is None else tensor._base
+        for each in (tensor, base):
+            if (slot := self._find_weight(each)) is not None:
+                flags[~slot] = each.requires_grad
+        if self.transcript.values.owner_of(tensor) in (INPUT, SHARED):
+            flags.update({slot: each.requires_grad for slot, each in enumerate(self._inputs)})
 
     def _note_or_refuse(self, note: Callable[..., None], function: Any, *others: Any) -> None:
         try:
@@ -198,6 +251,14 @@ class Recorder:
             self.refuse(str(reason))
         except Exception as error:
             self.refuse(f"{name_of(function)} could not be recorded ({type(error).__name__}: {error})")
+
+
+def _bound(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[HostCall, list[Tensor]]:
+    """The call as one that takes only its tensors, and those."""
+    tensors, outline = flatten((args, kwargs))
+    takes_only_tensors = not kwargs and list(map(id, args)) == list(map(id, tensors))
+    bound = function if takes_only_tensors else functools.partial(_call_rebuilt, function, outline)
+    return HostCall(bound, tensors), tensors
 
 
 def _call_rebuilt(function: Any, outline: Any, *tensors: Tensor) -> Any:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from .forwards import StandIn, is_own_forward, without_stand_ins
 from .host import Host, Trust, is_library, package_of
 from .low_rank import STRENGTHS, is_lora_layer
-from .structure import PLAIN_TYPES
+from .structure import PLAIN_TYPES, slot_names
 from .vouched import HOOK_TABLES, TENSOR_TABLES, Vouched, Way
 from .watchlist import Watchlist, editable_parts
 
@@ -194,7 +194,7 @@ class Snapshot:
             if id(vars(value)) not in self._compared:
                 self.watchlist.watch_size(vars(value))
             yield from self._items(vars(value), [name for name in vars(value) if name not in skipped], path)
-        yield from self._items(Attributes(value), _slot_names(type(value)), path)  # type: ignore[arg-type]
+        yield from self._items(Attributes(value), slot_names(type(value)), path)  # type: ignore[arg-type]
 
     def _entries_in_module(self, module: nn.Module, path: str) -> Iterator[_Entry]:
         self.modules.append((path, module))
@@ -275,12 +275,6 @@ def _copy_of(table: Any, unread: Collection[str] = ()) -> dict[str, Any]:
 def _copies_of_members(kind: type) -> list[dict[str, Any]]:
     """Holds the latest. All regions compare a class with the same copy, which then stays in the processor's cache."""
     return []
-
-
-@functools.lru_cache(maxsize=1024)
-def _slot_names(kind: type) -> list[str]:
-    members = (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).items())
-    return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
 
 
 def _parts_of_wrapper(value: Any) -> tuple[Any, ...] | None:

@@ -3,10 +3,11 @@
 import collections
 import dataclasses
 import enum
+import functools
 import numbers
 import uuid
 from collections.abc import Callable, Sequence
-from types import FunctionType, SimpleNamespace
+from types import FunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -44,7 +45,7 @@ def flatten_call(args: tuple[Any, ...], kwargs: dict[str, Any], objects: list[An
 
 
 def _outline(value: Any, tensors: dict[int, tuple[int, Tensor]], objects: list[Any] | None, depth: int) -> Outline:
-    kind = type(value)
+    kind: Any = type(value)
     if kind in PLAIN_TYPES:
         return kind, value
     if (kind is Tensor or kind is nn.Parameter) and value.layout is torch.strided and not value.is_nested:
@@ -74,7 +75,8 @@ def _outline(value: Any, tensors: dict[int, tuple[int, Tensor]], objects: list[A
         )
     elif objects is not None and is_plain_class(kind):
         objects.append(value)
-        keys, items = tuple(vars(value)), vars(value).values()
+        attributes = attributes_of(value)
+        keys, items = tuple(attributes), attributes.values()
     elif dataclasses.is_dataclass(kind) and _is_made_of_its_fields(value):
         keys = tuple(field.name for field in dataclasses.fields(value))
         items = [getattr(value, name) for name in keys]
@@ -83,11 +85,25 @@ def _outline(value: Any, tensors: dict[int, tuple[int, Tensor]], objects: list[A
     return kind, keys, tuple([_outline(item, tensors, objects, depth + 1) for item in items])
 
 
+@functools.lru_cache(maxsize=1024)
 def is_plain_class(kind: Any) -> bool:
     """Whether the attributes are all that its objects hold."""
-    own = kind.__mro__[:-1]
-    is_bare = all(not is_library(each.__module__) and "__slots__" not in vars(each) for each in own)
-    return kind is SimpleNamespace or (is_bare and kind.__new__ is object.__new__ and bool(kind.__dictoffset__))
+    is_bare = not any(is_library(each.__module__) for each in kind.__mro__[:-1]) and kind.__new__ is object.__new__
+    return kind is SimpleNamespace or (is_bare and bool(kind.__dictoffset__ or slot_names(kind)))
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Its own `__dict__`, unless its class has `__slots__`."""
+    kind: Any = type(value)
+    if not (names := slot_names(kind)):
+        return vars(value)  # type: ignore[no-any-return]
+    return {**getattr(value, "__dict__", {}), **{name: getattr(value, name) for name in names if hasattr(value, name)}}
+
+
+@functools.lru_cache(maxsize=1024)
+def slot_names(kind: type) -> list[str]:
+    members = (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).items())
+    return [name for name, member in members if isinstance(member, MemberDescriptorType)]
 
 
 def layouts_of(tensors: Sequence[Tensor]) -> tuple[Any, ...]:

@@ -64,6 +64,7 @@ class Transcript:
         self.attention: AttentionSpan | None = None
         self.values = Values(slots, find_weight)
         self.host_functions = HostFunctions()
+        self.written_inputs: list[int] = []  # the slots of those that this piece may write to
         self._slots, self._find_weight = slots, find_weight
         self._hosts_attention: list[HostAttention | None] = []
         self._without_role = {id(tensor): self.values.node(tensor) for tensor in inputs}
@@ -88,7 +89,7 @@ class Transcript:
             return [each() for each in eagers]
 
         values, self.values = self.values, Values(self._slots, self._find_weight)
-        weight_slots = values.close(results)
+        weight_slots, self.written_inputs = values.close(results), []
         if input_for(values.graph, LATENTS) is None:
             largest = sorted(
                 (node for node in inputs_of(values.graph) if node.meta["role"] != PROMPT),
@@ -114,15 +115,24 @@ class Transcript:
         parts = result if type(result) is tuple else (result,) if isinstance(callee, HostCall) else ()
         if any(type(each) is not Tensor or self._storage_among(tensors, each) for each in parts):
             raise Ineligible("one of its layers gives something other than new, plain tensors")
+        for part, node in zip(parts, self._call_host(callee, tensors, parts, type(result) is Tensor), strict=True):
+            self.values.bind(part, node, Storage(owner))
+
+    def note_host_write(self, callee: Any, tensors: list[Tensor], written: list[Tensor]) -> None:
+        """`callee` gives the new values of `written`."""
+        for target, node in zip(written, self._call_host(callee, tensors, written, len(written) == 1), strict=True):
+            self.values.write(self.values.of(target), node)
+
+    def _call_host(self, callee: Any, tensors: list[Tensor], parts: Sequence[Tensor], is_bare: bool) -> list[fx.Node]:
+        """The nodes of its results. `is_bare`: it gives one tensor, and no tuple."""
         if self.attention is not None and self.attention.is_open:
             raise Ineligible("a layer inside an attention function unpacks its weight")
         callees, nodes = self.host_functions.callees, map(self.values.node, tensors)
-        whole = Spec.of(result) if type(result) is Tensor else None
-        node = add_call(self._graph, "host_call", whole, len(callees), *nodes)
+        node = add_call(self._graph, "host_call", Spec.of(parts[0]) if is_bare else None, len(callees), *nodes)
         callees.append(callee)
-        for position, part in enumerate(parts):
-            own = node if whole else add_call(self._graph, "item", Spec.of(part), node, position)
-            self.values.bind(part, own, Storage(owner))
+        if is_bare:
+            return [node]
+        return [add_call(self._graph, "item", Spec.of(part), node, position) for position, part in enumerate(parts)]
 
     def note(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         span, values = self.attention, self.values
@@ -192,7 +202,7 @@ class Transcript:
 
     def _note_write(self, call: OpCall, target: Tensor, name: str) -> None:
         value = self.values.of(target)
-        if owner := value.storage.owner:
+        if (owner := value.storage.owner) and not (owner == INPUT and value.storage.slot in self.written_inputs):
             whose = "a tensor that has other views" if owner == SHARED else f"one of its {owner}s"
             raise Ineligible(f"it writes to {whose} ({name})")
         node = self._add(call, target)

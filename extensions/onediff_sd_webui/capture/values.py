@@ -13,7 +13,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from ..graph.nodes import INPUT, WEIGHT, Ineligible, Spec, add_call, add_placeholder, drop_unused, is_call, spec
+from ..graph.nodes import (
+    INPUT,
+    WEIGHT,
+    Ineligible,
+    Spec,
+    add_call,
+    add_permute,
+    add_placeholder,
+    drop_unused,
+    is_call,
+    spec,
+)
+from .footprints import Footprint
 
 # Owners of memory from before this piece, beside the call's inputs and the weights.
 PRIVATE = "private"  # an earlier piece made it, and nothing else can see it
@@ -32,15 +44,21 @@ class SlotView(NamedTuple):
         return base.as_strided(self.shape, self.strides, base.storage_offset() + self.offset)
 
 
+class Write(NamedTuple):
+    """A part of a storage, and the node that gives its new contents."""
+
+    footprint: Footprint
+    node: fx.Node
+
+
 @dataclass(eq=False)
 class Storage:
     """The storage that a tensor shares with its views."""
 
     owner: str | None
-    writes: int = 0
-    slot: int = -1  # these three are its first tensor's
-    strides: tuple[int, ...] = ()
-    offset: int = 0
+    slot: int = -1  # its first tensor's
+    writes: list[Write] = field(default_factory=list)
+    is_released: bool = False  # the host has taken its fetched weight back
 
 
 @dataclass(eq=False)
@@ -50,7 +68,8 @@ class Value:
     tensor: weakref.ref[Tensor]  # weak, because all of a step's intermediates together take many gigabytes
     node: fx.Node
     storage: Storage
-    writes: int
+    footprint: Footprint
+    writes: int  # how many of its storage's the node includes
     part_of: tuple["Value", Any] | None = None  # the value that it is a slice of, and the index
 
 
@@ -61,9 +80,12 @@ class Handover:
     first: int
     views: list[SlotView] = field(default_factory=list)
     dropped: list[int] = field(default_factory=list)
+    written: dict[int, int] = field(default_factory=dict)  # inputs' slots, with those of their new values
 
     def apply(self, slots: dict[int, Tensor], results: Sequence[Tensor]) -> None:
         slots.update(enumerate(results, self.first))
+        for slot, source in self.written.items():  # here, so that a graph stays pure and may run again or fail
+            slots[slot].copy_(slots[source])
         for slot, view in enumerate(self.views, self.first + len(results)) if self.views else ():
             slots[slot] = view.of(slots[view.base])
         for slot in self.dropped:
@@ -123,6 +145,7 @@ class Values:
         self._by_id: dict[int, Value] = {}
         self._made: list[Value] = []
         self._first: dict[Storage, Value] = {}
+        self._preserved: set[Storage] = set()
 
     def known(self, tensor: Any) -> Value | None:
         value = self._by_id.get(id(tensor))
@@ -147,10 +170,39 @@ class Values:
         return self._register(tensor, node, Storage(WEIGHT))
 
     def node(self, tensor: Tensor) -> fx.Node:
-        value = self.of(tensor)
-        if value.writes != value.storage.writes:
-            raise Ineligible("it writes to a tensor through one view and reads it through another")
+        return self._current(self.of(tensor))
+
+    def _current(self, value: Value) -> fx.Node:
+        """Its node, with what has been written through other views of its memory."""
+        storage = value.storage
+        if storage.is_released:
+            raise Ineligible("it reads a fetched weight after its release")
+        if missed := [each for each in storage.writes[value.writes :] if each.footprint.may_overlap(value.footprint)]:
+            value.node = self._after(missed, value)
+        value.writes = len(storage.writes)
         return value.node
+
+    def _after(self, missed: list[Write], value: Value) -> fx.Node:
+        first, own = self._first[value.storage], value.footprint
+        if missed[-1].footprint.has_the_elements_of(own):
+            return self._rearranged(missed[-1], own)
+        whole, node = first.footprint, value.node
+        if any(each.dtype != whole.dtype for each in (own, *(write.footprint for write in missed))):
+            raise Ineligible("it writes to a tensor through one view and reads it through one of another dtype")
+        if value is not first:
+            place = own.shape, own.strides, own.offset - whole.offset
+            return add_call(self.graph, "view_of", spec(node), self._current(first), whole.strides, *place)
+        for part, contents in missed:
+            where = whole.strides, part.strides, part.offset - whole.offset
+            node = add_call(self.graph, "with_view", spec(node), node, *where, contents)
+        return node
+
+    def _rearranged(self, write: Write, wanted: Footprint) -> fx.Node:
+        """The same elements in another shape or order."""
+        order, node = wanted.order, add_permute(self.graph, write.node, write.footprint.order)
+        shape = tuple(wanted.shape[axis] for axis in order)
+        node = add_call(self.graph, "reshape", spec(node)._replace(shape=shape), node, shape)
+        return add_permute(self.graph, node, tuple(map(order.index, range(len(order)))))
 
     def owner_of(self, tensor: Tensor) -> str | None:
         if value := self.known(tensor):
@@ -163,28 +215,30 @@ class Values:
         return self._made[-1]
 
     def _register(self, tensor: Tensor, node: fx.Node, storage: Storage) -> Value:
-        self._by_id[id(tensor)] = value = Value(weakref.ref(tensor), node, storage, storage.writes)
-        if self._first.setdefault(storage, value) is value:
-            storage.strides, storage.offset = tensor.stride(), int(tensor.storage_offset())
+        value = Value(weakref.ref(tensor), node, storage, Footprint.of(tensor), len(storage.writes))
+        self._by_id[id(tensor)] = value
+        self._first.setdefault(storage, value)
         return value
 
     def preserve(self, tensor: Tensor) -> None:
         """Before a write to one of this piece's inputs, which its graph has yet to read."""
         storage = self.of(tensor).storage
-        if storage.owner in (PRIVATE, SHARED):
+        if storage.owner in (INPUT, PRIVATE, SHARED) and storage not in self._preserved:
+            self._preserved.add(storage)
             position = self.input_slots.index(storage.slot)
-            self.inputs[position] = self.inputs[position].clone()
+            self.inputs[position] = copy_of(self.inputs[position])
 
-    def adopt(self, tensor: Tensor) -> None:
-        """Its private memory becomes this piece's own, so that a write to it can be a pure op."""
+    def prepare_write(self, tensor: Tensor) -> None:
+        """So that the write can be a pure op. Private memory becomes this piece's own."""
         self.preserve(tensor)
-        storage = self.of(tensor).storage
-        storage.owner = None
-        self._made.append(self._first[storage])
+        if (storage := self.of(tensor).storage).owner == PRIVATE:
+            storage.owner = None
+            self._made.append(self._first[storage])
 
     def write(self, value: Value, node: fx.Node) -> None:
-        """What it is a slice of gets a new value too. Every other view of its memory becomes unusable."""
-        writes, value.storage.writes = value.storage.writes, value.storage.writes + 1
+        """What it is a slice of gets a new value too. Any other view of its memory does when it is read."""
+        writes = len(value.storage.writes)
+        value.storage.writes.append(Write(value.footprint, node))
         value.node, value.writes = node, writes + 1
         while value.part_of and value.part_of[0].writes == writes:
             whole, index = value.part_of
@@ -194,7 +248,7 @@ class Values:
     def hand_over(
         self, results: Sequence[Tensor] | None = None
     ) -> tuple[list[tuple[fx.Node, tuple[int, ...]]], list[Callable[[], Tensor]], Handover]:
-        """Gives slots to the call's `results`, or else to all tensors that are alive.
+        """Gives slots to the call's `results`, or else to all tensors that are alive, and to the inputs' new values.
 
         Returns the graph's results with their strides, and how to get eager's. Views stay views.
         """
@@ -212,18 +266,21 @@ class Values:
                 outputs.append((self.node(tensor), torch.empty_like(tensor).stride()))
                 eagers.append(tensor.detach)
                 continue
-            if storage.owner == WEIGHT or first.writes != storage.writes or tensor.dtype != spec(first.node).dtype:
-                raise Ineligible("it hands on a weight, or a view of a complex tensor or of one that it wrote to")
+            if storage.owner == WEIGHT or tensor.dtype != spec(first.node).dtype:
+                raise Ineligible("it hands on a weight, or a view of a complex tensor")
             if storage.owner is None and members.pop(storage, 0):
                 storage.slot = self._slots.add(first.tensor(), PRIVATE)
-                outputs.append((first.node, storage.strides))
-                eagers.append(
-                    functools.partial(tensor.as_strided, spec(first.node).shape, storage.strides, storage.offset)
-                )
+                outputs.append((self._current(first), first.footprint.strides))
+                eagers.append(functools.partial(tensor.as_strided, *first.footprint[:3]))
             if value is not first:
                 views.append((storage, tensor))
+        for storage, first in self._first.items():
+            if storage.owner == INPUT and storage.writes and (given := first.tensor()) is not None:
+                handover.written[storage.slot] = self._slots.add(None, PRIVATE)
+                outputs.append((self._current(first), torch.empty_like(given).stride()))
+                eagers.append(given.detach)
         for storage, tensor in views:
-            offset = int(tensor.storage_offset()) - storage.offset
+            offset = int(tensor.storage_offset()) - self._first[storage].footprint.offset
             handover.views.append(SlotView(storage.slot, tuple(tensor.shape), tensor.stride(), offset))
             self._slots.add(tensor, INPUT if storage.owner == INPUT else SHARED)
             self._slots.share(storage.slot)
@@ -255,3 +312,10 @@ class Values:
         while is_call(node, "cast"):
             node = node.args[0]
         return self.weights.get(node)
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    """With the same strides, unless it overlaps itself."""
+    if Footprint.of(tensor).overlaps_itself:
+        return tensor.clone()
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)

@@ -25,6 +25,7 @@ class Kind(enum.Enum):
     HOST = enum.auto()  # calls the host, and is not pure: it runs once for each call, in its order
 
 
+Sides = tuple[int, ...]
 SMALLEST_POOLED = 1 << 20  # bytes; the CPU's kernels take results of this size from a pool
 _ALLOCATING = ("add", "mul", "cat", "concat", "clip", "linear", "attention", "gelu", "silu", "layer_norm")
 
@@ -196,6 +197,21 @@ def with_item(x: Tensor, index: Any, value: Any) -> Tensor:
     """`x[index] = value`, on a copy."""
     copy = x.clone(memory_format=torch.contiguous_format)
     copy[index] = value
+    return copy
+
+
+@define(Kind.LAYOUT)
+def view_of(x: Tensor, layout: Sides, shape: Sides, strides: Sides, offset: int) -> Tensor:
+    """The view that has these strides and this offset when `x` has the strides `layout`."""
+    x = x if x.stride() == layout else result.function(x, layout)
+    return x.as_strided(shape, strides, x.storage_offset() + offset)
+
+
+@define(Kind.COMPUTE, allocates=True)
+def with_view(x: Tensor, layout: Sides, strides: Sides, offset: int, value: Tensor) -> Tensor:
+    """A copy of `x` in which that view holds `value`."""
+    copy: Tensor = result.function(x, layout)
+    copy.as_strided(value.shape, strides, offset).copy_(value)
     return copy
 
 

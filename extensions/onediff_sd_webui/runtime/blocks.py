@@ -18,9 +18,10 @@ Paths = Iterator[tuple[str, nn.Module]]
 
 
 def blocks_in(module: nn.Module, prefix: str = "") -> Paths:
-    """The outermost modules that own a norm layer, which are the ResBlocks and transformers, and the upsamplers."""
+    """The outermost ResBlocks, transformers and upsamplers. Most are known by a norm layer of their own."""
     for name, child in module.named_children():
-        if not isinstance(child, _CONTAINERS) and (_owns_a_norm(child) or _is_an_upsampler(child)):
+        is_stacked = isinstance(module, _CONTAINERS) and _joins_parts(child)
+        if not isinstance(child, _CONTAINERS) and (is_stacked or _owns_a_norm(child) or _is_an_upsampler(child)):
             yield prefix + name, child
         else:
             yield from blocks_in(child, f"{prefix}{name}.")
@@ -60,7 +61,7 @@ def stack_of(model: nn.Module, blocks: Mapping[str, nn.Module], host: Host) -> f
     if not names.keys() & host.parameters[TIMESTEP] or any(isinstance(each, nn.GroupNorm) for each in model.modules()):
         return frozenset()
     listed = (block for path, block in blocks.items() if any(map(str.isdecimal, path.split("."))))
-    return frozenset(filter(_owns_a_norm, listed))
+    return frozenset(each for each in listed if _owns_a_norm(each) or _joins_parts(each))
 
 
 def into_blocks(transformer: nn.Module) -> Patched:
@@ -95,6 +96,19 @@ def _is_an_upsampler(module: nn.Module) -> bool:
     """Their convolutions are a UNet's largest."""
     is_named_so = any(word in type(module).__name__ for word in ("Upsample", "Resample"))
     return is_named_so and any(isinstance(layer, (nn.Conv2d, nn.Conv3d)) for layer in _layers_of(module))
+
+
+def _joins_parts(module: nn.Module) -> bool:
+    """As a block does that calls norm functions around its attention and its feed-forward, and holds no stack."""
+    parts = [each for each in module.children() if any(map(_is_a_matmul, each.modules())) and each._modules]
+    if len(parts) < 2 or type(module).forward is nn.Module.forward:
+        return False
+    return not any(any(blocks_in(each)) for each in module.modules() if isinstance(each, _CONTAINERS))
+
+
+def _is_a_matmul(layer: nn.Module) -> bool:
+    """Some hosts' linear layers are no `nn.Linear`."""
+    return hasattr(layer, "in_features")
 
 
 def _owns_a_norm(module: nn.Module) -> bool:

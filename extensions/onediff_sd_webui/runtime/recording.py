@@ -11,11 +11,12 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..cache import machine
 from ..cache.store import make_key
 from ..capture.edits import CHANGES_ITS_ARGUMENTS, Containers, Edits
+from ..capture.footprints import lies_apart
 from ..capture.guards import Guards, refuse_gradients
 from ..capture.layers import LayerRecorder
 from ..capture.low_rank import LoraCollector
@@ -67,6 +68,7 @@ class Recording:
         self._layers = LayerRecorder(job.host, guards, self._recorder, self._observer, self._loras)
         self._cutter = Cutter(job, call, self._recorder, self._weight_slot, self._piece_before_a_break)
         self._recorder.on_break = self._cutter.on_break
+        self._recorder.lies_apart = self._lies_apart
         self._resumer: Resumer | None = None
         self._collects_garbage = gc.isenabled()
 
@@ -98,7 +100,7 @@ class Recording:
             if not isinstance(error, Exception):
                 _clear_frames(error)
             self._stop()  # again, since that may have been what was interrupted
-            if self._recorder.deferral.has_others_than(()):
+            if self._recorder.deferral.owes_a_write or self._recorder.deferral.has_others_than(()):
                 self._recorder.catch_up()
             raise
         if self._resumer:
@@ -131,7 +133,7 @@ class Recording:
         made = (each for slot, each in recorder.slots.alive().items() if recorder.slots.owners[slot] != INPUT)
         if has_breaks and not handed_out.issuperset(map(id, made)):
             raise Ineligible("it keeps a tensor from before a graph break")  # which resuming could not make again
-        piece, outputs = self._piece(last, is_whole=not has_breaks)
+        piece, outputs = self._piece(last, is_whole=not (has_breaks or last.handover.written))
         _, _, (piece.result, piece.edits) = outline
         piece.edits = piece.edits if edits else None
         piece.result_slots = list(map(recorder.slots.find, results))  # type: ignore[arg-type]
@@ -143,7 +145,7 @@ class Recording:
         settings.graphs.keep_memo(self._memo_key, self._memo, settings.subject, latest)
         self._job.report.keys.add(self._memo_key)
         layouts = dict(recorder.deferral.use_what_was_learned()) if has_breaks else {}
-        return Route(piece, self._executables, bool(edits), layouts), result
+        return Route(piece, self._executables, bool(edits), layouts, recorder.assumptions or None), result
 
     def _stop(self) -> None:
         self._observer.stop()
@@ -170,6 +172,11 @@ class Recording:
         if outline != call.outline or not all(map(operator.is_, inputs, call.inputs)):
             raise Ineligible(CHANGES_ITS_ARGUMENTS)
         return edits
+
+    def _lies_apart(self, slot: int) -> bool:
+        reachable = self._guards.snapshot.watchlist.tensors()
+        weights = [each for each in reachable if type(each) in (Tensor, nn.Parameter) and each.layout == torch.strided]
+        return lies_apart(self._call.inputs[slot], [*self._call.inputs, *weights])
 
     def _weight_slot(self, tensor: Tensor) -> int | None:
         return self._guards.snapshot.watchlist.slot_of(tensor)

@@ -1,15 +1,17 @@
 """A part of the model that graphs answer for, whenever its guards hold."""
 
+import contextlib
 import functools
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from torch import nn
 
 from ..cache.measurements import timed
+from ..capture.edits import Containers
 from ..capture.forwards import StandIn
 from ..capture.patches import Patched, PatchFinder
 from ..graph.ambient import is_traced_by_dynamo
@@ -164,7 +166,8 @@ class Region(StandIn):
         guard_seconds, devices = time.perf_counter() - start, [each.device for each in found.call.inputs]
         if alone.timing is None:
             count("extra_calls")  # now, before a capture takes its memory
-            alone.timing = Timing(timed(lambda: self._run_eagerly(job, found.call), devices)[1])
+            with _undone(route, found.call):
+                alone.timing = Timing(timed(lambda: self._run_eagerly(job, found.call), devices)[1])
         result, seconds = timed(lambda: route.run(job, found.call, found.reachable), devices)
         alone.timing.samples.append(guard_seconds + seconds)
         return result
@@ -177,3 +180,16 @@ class Region(StandIn):
             return self.__wrapped__(*args, **kwargs)
         finally:
             thread.has_eager_regions = False
+
+
+@contextlib.contextmanager
+def _undone(route: Route, call: RegionCall) -> Iterator[None]:
+    """Afterwards the call's arguments are as they were, so that the route changes them only once."""
+    containers = Containers(call.args, call.kwargs)
+    before = {slot: call.inputs[slot].clone() for slot in route.first.handover.written}
+    try:
+        yield
+    finally:
+        containers.undo_all()
+        for slot, values in before.items():
+            call.inputs[slot].copy_(values)

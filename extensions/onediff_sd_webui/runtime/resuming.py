@@ -23,6 +23,7 @@ class Resumer:
         self._ahead = halt.passed[::-1]
         self._afterwards: Callable[..., Any] | None = recorder.on_break
         recorder.on_break, recorder.deferral.is_dry = self._on_break, True
+        recorder.lies_apart = halt.passed[0][0].handover.written.__contains__  # as when the route was recorded
 
     def check_arrival(self) -> None:
         """Only a change to the model from another thread can keep its code from coming the same way."""

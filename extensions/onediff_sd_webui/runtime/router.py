@@ -77,8 +77,17 @@ class Router:
         ambient = *autocast_state().items(), torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         signature = Signature((token, job.choices, layouts_of(inputs), ambient, torch.get_default_dtype()), outline)
         call = RegionCall(self.name, scope, args, kwargs, outline, inputs, objects)
-        outcome = self.outcomes.find(job, signature) or self._refusal_before_recording(job, guards, signature, call)
-        return Found(call, signature, reachable, outcome)
+        outcome = self.outcomes.find(job, signature)
+        if (
+            type(outcome) is Route
+            and outcome.assumptions is not None
+            and not outcome.assumptions.hold(inputs, reachable)
+        ):
+            self.backoff.strike(Ineligible("its thread, or what its tensors share or require, keeps changing"))
+            outcome = None
+        return Found(
+            call, signature, reachable, outcome or self._refusal_before_recording(job, guards, signature, call)
+        )
 
     def after_failure(self, job: Job, found: Found, error: Exception) -> Ineligible | None:
         if isinstance(error, (EngineFailure, Outgrown, ChangedForm)):  # another engine, or a new plan, takes over

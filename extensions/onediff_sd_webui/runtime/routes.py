@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..capture.assumptions import Assumptions
 from ..capture.edits import Containers
 from ..capture.structure import Outline, flatten, layouts_of, rebuild
 from ..capture.values import Handover
@@ -120,6 +121,7 @@ class Route:
     executables: list[Executable]
     edits_arguments: bool
     layouts: dict[str, Any]  # of its torch calls' results, if it has breaks
+    assumptions: Assumptions | None
     branch_count: int = 0
     unused_branches: set[Piece] = field(default_factory=set)  # since they were recorded
 
@@ -128,6 +130,9 @@ class Route:
         piece.branches[form], self.executables = branch.first, self.executables + branch.executables
         self.edits_arguments |= branch.edits_arguments
         self.layouts.update(branch.layouts)
+        if branch.assumptions is not None:
+            self.assumptions = self.assumptions or Assumptions()
+            self.assumptions.include(branch.assumptions)
         self.branch_count += 1
         self.unused_branches.add(branch.first)
 
