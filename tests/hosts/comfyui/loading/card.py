@@ -5,6 +5,7 @@ Memory that is evicted or released gets NaNs. Nothing here is asynchronous or pi
 
 import collections
 import contextlib
+import functools
 import inspect
 import math
 import types
@@ -115,36 +116,38 @@ def _tensor_at(place, _device):
     return place if isinstance(place, torch.Tensor) else place[0].pages[place[1]].memory
 
 
-def _as_on_a_card(function):
-    """A tensor's device is never "cpu:0", so the tests for a CPU are taken out of its code. It stays ComfyUI's own."""
+@functools.cache
+def _code_for_a_card(function):
+    """A tensor's device is never "cpu:0", so the tests for a CPU are taken out of it."""
     source = inspect.getsource(function).replace("comfy.model_management.is_device_cpu(device)", "False")
     module = compile(source.replace(" and s.weight.device != device:", ":"), function.__code__.co_filename, "exec")
-    code = next(each for each in module.co_consts if isinstance(each, types.CodeType))
-    return _with_code(function, code)
+    return next(each for each in module.co_consts if isinstance(each, types.CodeType))
 
 
 @contextlib.contextmanager
-def _with_code(function, code):
-    own, function.__code__ = function.__code__, code
+def _as_on_a_card(function):
+    own, function.__code__ = function.__code__, _code_for_a_card(function)
     try:
         yield
     finally:
         function.__code__ = own
 
 
+_COMPUTING = _Stream()
+_ON_A_CARD = {
+    "get_torch_device": lambda: DEVICE,
+    "NUM_STREAMS": 2,
+    "get_offload_stream": lambda _device: _Stream(),
+    "get_aimdo_cast_buffer": lambda stream, _device: stream,
+    "current_stream": lambda _device: _COMPUTING,
+    "ensure_pin_registerable": lambda *_, **__: True,
+}
+
+
 @contextlib.contextmanager
 def plugged_in(card):
-    computing = _Stream()
-    changes = {
-        "get_torch_device": lambda: DEVICE,
-        "NUM_STREAMS": 2,
-        "get_offload_stream": lambda _device: _Stream(),
-        "get_aimdo_cast_buffer": lambda stream, _device: stream,
-        "current_stream": lambda _device: computing,
-        "ensure_pin_registerable": lambda *_, **__: True,
-    }
     with (
-        patch.multiple(model_management, **changes),
+        patch.multiple(model_management, **_ON_A_CARD),
         patch("comfy_aimdo.model_vbar.ModelVBAR", lambda *_: _Bar(card)),
         patch("comfy_aimdo.host_buffer.HostBuffer", lambda *_: types.SimpleNamespace(size=0)),
         patch("comfy_aimdo.torch.aimdo_to_tensor", _tensor_at),

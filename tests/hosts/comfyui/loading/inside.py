@@ -25,6 +25,12 @@ class Inside:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self._process = subprocess.Popen([python, "-B", __file__, str(folder)], **pipes)
 
+    @classmethod
+    def of(cls, folder):
+        """A real ComfyUI. Without a `venv` in its folder, it runs in this Python."""
+        pythons = (folder / "venv" / each for each in ("bin/python", "Scripts/python.exe"))
+        return cls(next(filter(Path.exists, pythons), sys.executable), folder)
+
     def __call__(self, function, *args, **kwargs):
         print(json.dumps([function, args, kwargs]), file=self._process.stdin, flush=True)
         failure, result = json.loads(self._process.stdout.readline() or '["the process has ended", null]')

@@ -40,7 +40,8 @@ def flux(width=256, double=2, single=2, side=16):
     sizes = {"hidden_size": width, "num_heads": width // 128, "depth": double, "depth_single_blocks": single}
     ends = {"in_channels": 16, "out_channels": 16, "vec_in_dim": TEXT, "context_in_dim": TEXT, "patch_size": 2}
     rest = {"mlp_ratio": 4.0, "axes_dim": [16, 56, 56], "theta": 10000, "qkv_bias": True, "guidance_embed": True}
-    return Model("Flux", {**sizes, **ends, **rest, "txt_ids_dims": []}, [(16, side, side)], pooled=TEXT)
+    rest.update({"txt_ids_dims": []} if HAS_DYNAMIC_VRAM else {})  # older versions refuse it
+    return Model("Flux", {**sizes, **ends, **rest}, [(16, side, side)], pooled=TEXT)
 
 
 def sdxl(width=64, factors=(1, 4), depths=(0, 1), res_blocks=1, text=256, side=16):
@@ -95,14 +96,13 @@ def can_load(name, load):
 
 
 @contextlib.contextmanager
-def machine(load, **how):
+def machine(load, card=None, **how):
     """To build and sample in. Gives the stand-in for the card, where there is one."""
     with contextlib.ExitStack() as undo:
-        card = None
         if "dynamic" in load and not ON_A_GPU:
             from card import Card, plugged_in
 
-            card = undo.enter_context(plugged_in(Card(**how)))
+            card = undo.enter_context(plugged_in(card or Card(**how)))
         undo.callback(model_management.unload_all_models)
         yield card
 
