@@ -208,7 +208,7 @@ def _key(function: Any, args: Any, kwargs: Any, ambient: Ambient) -> str | None:
     def describe(value: Any) -> Any:
         nonlocal is_plain
         if isinstance(value, Tensor):
-            is_plain &= type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided
+            is_plain &= _is_plain(value) and value.layout == torch.strided
             return is_plain and (*value.shape, value.stride(), value.dtype, value.device)
         is_plain &= type(value) in PLAIN_TYPES or is_numpy_number(value)
         return (is_real or type(value)) if type(value) in free else value
@@ -227,7 +227,7 @@ def _layout_of(function: Any, kwargs: Any, operands: list[Tensor], result: Any) 
         return WRITE
     if _is_in(result, operands):
         return VIEW if is_cast(function) or name_of(function) in ("dropout", "flatten", "real") else None
-    storages = {_storage(each) for each in operands if each.layout == torch.strided}
+    storages = {_storage(each) for each in operands if each.layout == torch.strided and _is_plain(each)}
     if parts and all(_storage(each) in storages for each in parts):
         return VIEW
     if any(each.is_conj() for each in parts):
@@ -277,3 +277,8 @@ def _is_in(tensor: Any, tensors: list[Tensor]) -> bool:
 
 def _storage(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """A quantised weight that the host has fetched has no memory of its own."""
+    return type(tensor) in (Tensor, torch.nn.Parameter)

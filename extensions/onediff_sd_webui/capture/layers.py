@@ -62,7 +62,7 @@ class LayerRecorder:
     def _on_call(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         recorder, vouched = self._recorder, self._vouched[layer]
         call = functools.partial(_call_directly, layer)
-        if threading.get_ident() != self._thread or not recorder.is_recording:
+        if threading.get_ident() != self._thread or not recorder.is_recording or self._lending.is_in_a_node:
             return call(*args, **kwargs)
         if vouched.way in (Way.CAST, Way.FETCH):
             return self._record_forward(layer, vouched, args, kwargs)

@@ -47,6 +47,7 @@ class LendingRecorder:
         self._host, self._recorder, self._on_whole_call = host, recorder, on_whole_call
         self._vouched = {layer: each for layer, each in vouched.items() if each.way in (Way.LEND, Way.CALL)}
         self._out: list[_Out] = []
+        self.is_in_a_node = False  # the host's function is running, unrecorded
 
     def start(self) -> None:
         """The graph that is verified fetches each weight again, and so does eager if a later run fails."""
@@ -72,6 +73,7 @@ class LendingRecorder:
         if torch._C._len_torch_function_stack() > 1:  # the recorder could not return to its place on the stack
             raise Ineligible("it fetches a weight under another torch mode")
         recorder.stop()
+        self.is_in_a_node = True
         return functools.partial(self._end, note)
 
     def _begin(self, function: Any, frame: FrameType) -> OnReturn | None:
@@ -99,6 +101,7 @@ class LendingRecorder:
             self._recorder.refuse(
                 error if isinstance(error, Ineligible) else f"a fetch could not be recorded ({error})"
             )
+        self.is_in_a_node = False
         self._recorder.start()
 
     def _begin_fetch(self, function: Any, namespace: dict[str, Any], args: Any, kwargs: Any) -> OnReturn:
@@ -134,7 +137,7 @@ class LendingRecorder:
         self._out.remove(out)
         self._recorder.transcript.note_host_call(out.loan.release, [], None, None)
         for value in out.values:  # the host keeps these tensors, but a later read of them or of a view is refused
-            value.storage.writes += 1
+            value.storage.is_released = True
             value.tensor = _gone  # type: ignore[assignment]
         return lambda _: None
 
