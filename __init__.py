@@ -11,3 +11,4 @@ if "comfy.model_management" in sys.modules:
         sys.path.remove(_folder)
 
     NODE_CLASS_MAPPINGS, NODE_DISPLAY_NAME_MAPPINGS = load()
+    WEB_DIRECTORY = "web"

@@ -2,8 +2,10 @@
 
 import collections
 import re
+from collections.abc import Callable, Mapping
 
 from ..capture.vouched import PACKED
+from ..modes.base import Level
 from ..modes.registry import MODES
 from ..runtime.job import Report
 from .patchers.options import HAS_A_PATCH, IS_A_PATCH
@@ -23,31 +25,40 @@ _KNOWN_PATCHES = {
 }
 _FOLDER = re.compile(r"(?:extensions|extensions-builtin|custom_nodes)[/\\]([^/\\]+)[/\\]")
 _OTHER_CODE = (IS_A_PATCH, HAS_A_PATCH, "it has a hook", "other code runs", "its forward was replaced")
+UNKNOWN_AUTHOR = "an extension"
+Author = Callable[[str], str | None]  # whose code a cause names, if anyone's
 
 
 def in_words(report: Report) -> str:
     if not report.sped_up:
         return "Not sped up."
-    exceptions = [*_layers(report), *_patches(report), *_regions(report)]
-    line = f"Sped up, except {', and '.join(exceptions)}." if exceptions else "Sped up."
-    modes = [
-        MODES[name].title.lower() + ("" if level is True else f" ({level})") for name, level in report.modes.items()
-    ]
-    return f"{line} Slightly changed by {' and '.join(modes)}." if modes else line
+    phrases = exceptions(report, author_of)
+    line = f"Sped up, except {', and '.join(phrases)}." if phrases else "Sped up."
+    return f"{line} {changes_in_words(report.modes)}" if report.modes else line
 
 
-def _layers(report: Report) -> list[str]:
+def changes_in_words(modes: Mapping[str, Level]) -> str:
+    names = (MODES[name].title.lower() + ("" if level is True else f" ({level})") for name, level in modes.items())
+    return f"Slightly changed by {' and '.join(names)}."
+
+
+def exceptions(report: Report, author: Author) -> list[str]:
+    """A phrase for each thing that ran outside the graphs."""
+    return [*_layers(report, author), *_patches(report, author), *_regions(report, author)]
+
+
+def _layers(report: Report, author: Author) -> list[str]:
     clauses = collections.Counter(
-        "that must be unpacked or fetched on each step" if cause == PACKED else f"that {_author(cause)} changes"
+        "that must be unpacked or fetched on each step" if cause == PACKED else f"that {author(cause)} changes"
         for name, cause in _innermost(report)
-        if not _is_between_blocks(name, cause) and (cause == PACKED or _author(cause))
+        if not _is_between_blocks(name, cause) and (cause == PACKED or author(cause))
     )
     return [f"{_counted(count, 'layer')} {clause}" for clause, count in clauses.items()]
 
 
-def _patches(report: Report) -> list[str]:
-    authors = (_author(cause) for name, cause in _innermost(report) if _is_between_blocks(name, cause))
-    return [f"a patch from {author}" for author in dict.fromkeys(authors) if author]
+def _patches(report: Report, author: Author) -> list[str]:
+    names = (author(cause) for name, cause in _innermost(report) if _is_between_blocks(name, cause))
+    return [f"a patch from {name}" for name in dict.fromkeys(names) if name]
 
 
 def _innermost(report: Report) -> list[tuple[str, str]]:
@@ -62,23 +73,23 @@ def _is_between_blocks(name: str, cause: str) -> bool:
     return cause.startswith(IS_A_PATCH) or "." not in name
 
 
-def _regions(report: Report) -> list[str]:
+def _regions(report: Report, author: Author) -> list[str]:
     partly = {name.partition(".")[0] for name in list(report.sped_up)}
     phrases = []
     for name, cause in list(report.left_out.items()):
-        model, author = name.partition(".")[0], _author(cause)
+        model, who = name.partition(".")[0], author(cause)
         what = f"a part of the {model}" if model in partly else f"the {model}"
-        phrases.append(f"{what} that {author} changes" if author else what)
+        phrases.append(f"{what} that {who} changes" if who else what)
     return list(dict.fromkeys(phrases))
 
 
-def _author(cause: str) -> str | None:
+def author_of(cause: str) -> str | None:
     letters = re.sub("[^a-z]", "", cause.lower())
     if known := next((title for word, title in _KNOWN_PATCHES.items() if word in letters), None):
         return known
     if folder := _FOLDER.search(cause):
         return folder[1]
-    return "an extension" if any(words in cause for words in _OTHER_CODE) else None
+    return UNKNOWN_AUTHOR if any(words in cause for words in _OTHER_CODE) else None
 
 
 def _counted(count: int, noun: str) -> str:

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
+import pytest
 import torch
 from full_size_models import CHECKPOINT, write_full_size_models
 from real_webui import COUNTERS, REPOSITORY, python_of
@@ -21,6 +22,7 @@ from seeded_weights import seeded_like
 IP_ADAPTER_PACK = "ComfyUI_IPAdapter_plus"
 FLAGS = "--cpu --listen 127.0.0.1 --disable-api-nodes --database-url sqlite:///:memory:"
 TORCH_ATTENTION = "--use-pytorch-cross-attention"
+NARROW_UNET, NARROW_FLUX = "v1-5-pruned-emaonly-fp16.safetensors", "flux1-schnell-fp8.safetensors"  # the templates'
 _RUNS = itertools.count()
 
 
@@ -31,6 +33,28 @@ def write_models(models):
     layer = "diffusion_model.double_blocks.0.img_attn.proj"
     parts = {f"{layer}.lora_down.weight": torch.empty(4, 3072), f"{layer}.lora_up.weight": torch.empty(3072, 4)}
     save_file(seeded_like(parts, 5), models / "Lora/flux.safetensors")
+
+
+def write_narrow_models(models):
+    """Empty files, for which the probe's loader makes narrow models."""
+    (models / "Stable-diffusion").mkdir()
+    for name in (NARROW_UNET, NARROW_FLUX):
+        (models / "Stable-diffusion" / name).touch()
+
+
+@contextlib.contextmanager
+def running(tmp_path_factory, write):
+    """`write` fills the folder of models."""
+    if not os.environ.get("ONEDIFF_TEST_COMFYUI"):
+        pytest.skip("ONEDIFF_TEST_COMFYUI names no ComfyUI")
+    write(models := tmp_path_factory.mktemp("models"))
+    server = ComfyUI(Path(os.environ["ONEDIFF_TEST_COMFYUI"]).resolve(), tmp_path_factory.mktemp("comfyui"), models)
+    server.start(TORCH_ATTENTION)
+    try:
+        yield server
+    finally:
+        server.stop()
+        shutil.rmtree(models)
 
 
 def _flux(width=3072):
@@ -65,16 +89,18 @@ class Workflow:
 
         return add
 
-    def checkpoint(self):
+    def checkpoint(self, file=CHECKPOINT):
         """Its model, text encoder and VAE."""
-        name, _ = self.CheckpointLoaderSimple(ckpt_name=CHECKPOINT)
+        name, _ = self.CheckpointLoaderSimple(ckpt_name=file)
         return [name, 0], [name, 1], [name, 2]
 
     def prompts(self, width=768):
         return [self.SeededConditioning(seed=seed, width=width) for seed in (1, 2)]
 
-    def sample(self, model, prompts=None, size=64, empty="EmptyLatentImage", **changes):
-        latent = self.Afresh(latent=getattr(self, empty)(width=size, height=size, batch_size=1), run=next(_RUNS))
+    def sample(self, model, prompts=None, size=64, empty="EmptyLatentImage", latent=None, **changes):
+        latent = self.Afresh(
+            latent=latent or getattr(self, empty)(width=size, height=size, batch_size=1), run=next(_RUNS)
+        )
         positive, negative = prompts or self.prompts()
         how = {"seed": 7, "steps": 2, "cfg": 5, "sampler_name": "euler", "scheduler": "normal", "denoise": 1, **changes}
         return self.keep(self.KSampler(model=model, positive=positive, negative=negative, latent_image=latent, **how))
@@ -88,7 +114,7 @@ class ComfyUI:
     def __init__(self, folder, data, models):
         self.folder, self.data, self.log = folder, data, data / "comfyui.log"
         ours = data / "custom_nodes/onediff"
-        for part in ("extensions", "example_workflows"):
+        for part in ("extensions", "example_workflows", "web"):
             shutil.copytree(REPOSITORY / part, ours / part)
         for file in ("__init__.py", "pyproject.toml"):
             shutil.copy(REPOSITORY / file, ours)
@@ -142,6 +168,11 @@ class ComfyUI:
         while not (history := self.client.get(f"/history/{prompt}").json()):
             time.sleep(0.1)
         return history[prompt]
+
+    def said(self, flow):
+        """The nodes' texts after a run that need save no latents."""
+        assert self.wait_for(self.queue(flow))["status"]["status_str"] == "success", self.log.read_text()[-4000:]
+        return self.status()["nodes"]
 
     def run(self, flow):
         before = self.status()

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,23 +14,24 @@ from ...cache.about import Subject
 from ...engines.registry import ENGINES
 from ..parts import CONTROL_MODEL, PIXELS_PER_LATENT, VAE_DECODER, VAE_ENCODER, decoder_bytes, size_in_pixels
 from .models import owner_of
-from .session import SESSION, Wish, teller
+from .session import SESSION, teller
+from .wishes import Wish
 
 _KEY = "onediff_control"
 
 
 def sped_up_vae(vae: Any, wish: Wish) -> Any:
-    return _with(_Vae, copy.copy(vae), wish)
+    return _with(_Vae, copy.copy(vae), wish.after(wish_of(vae)))
 
 
 def sped_up_control(control: Any, wish: Wish) -> Any:
     duplicate = control.copy()
     duplicate.previous_controlnet = control.previous_controlnet
-    return _with(_Control, duplicate, wish)
+    return _with(_Control, duplicate, wish.after(wish_of(control)))
 
 
-def is_sped_up_vae(vae: Any) -> bool:
-    return isinstance(vae, _Vae)
+def wish_of(thing: Any) -> Wish | None:
+    return getattr(thing, "onediff_wish", None)
 
 
 def _with(methods: type, thing: Any, wish: Wish) -> Any:
@@ -46,20 +48,28 @@ def _subclass(methods: type, kind: type) -> type:
 
 
 def _vae_method(method: str, attribute: str, name: str) -> Callable[..., Any]:
-    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
-        given = next(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
+    def compiled(self: Any, wish: Wish, work: Callable[[], Any], given: Tensor) -> Any:
         half = getattr(self.first_stage_model, attribute, None)
         if name == VAE_DECODER:
             ENGINES.free_memory(unless_free_bytes=decoder_bytes(given))
         size = size_in_pixels(given, PIXELS_PER_LATENT) if name == VAE_DECODER else size_in_pixels(given[..., 0], 1)
         SESSION.host.passes += 1
-        with SESSION.reporting(self.onediff_wish) as report, contextlib.ExitStack() as undo:
+        with SESSION.reporting(wish) as report, contextlib.ExitStack() as undo:
             if isinstance(half, nn.Module):
-                settings = SESSION.settings(self.onediff_wish, Subject("", name, size, len(given)), capture_lasts=0)
+                settings = SESSION.settings(wish, Subject("", name, size, len(given)), capture_lasts=0)
                 undo.enter_context(SESSION.compiled(half, name, self.first_stage_model).job(settings, report))
+                report.models.append((name, half))
             else:
                 teller(report)(f"this VAE runs untouched because it has no {attribute} of the usual kind")
-            return getattr(super(_Vae, self), method)(*args, **kwargs)
+            return work()
+
+    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        given = next(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
+        wish, work = self.onediff_wish, functools.partial(getattr(super(_Vae, self), method), *args, **kwargs)
+        result = compiled(self, wish, work, given)
+        if wish.measures:
+            SESSION.measure(wish, lambda: compiled(self, wish.shown_on(None), work, given), work, work)
+        return result
 
     return run
 
@@ -88,7 +98,9 @@ class _Control:
         settings = SESSION.settings(self.onediff_wish, Subject(type(base.model_config).__name__, CONTROL_MODEL))
         report = undo.enter_context(SESSION.reporting(self.onediff_wish))
         undo.enter_context(model.job(settings, report))
+        report.models.append((CONTROL_MODEL, module))
         # The model's own node may have taken the job over by then.
         undo.callback(lambda: report.include(model.latest.report) if model.latest else None)
         undo.callback(patcher.remove_callbacks_with_key, CallbacksMP.ON_CLEANUP, _KEY)
-        patcher.add_callback_with_key(CallbacksMP.ON_CLEANUP, _KEY, lambda _: undo.close())
+        # It is called in a `finally`, where Cancel or an error shows as the exception in flight.
+        patcher.add_callback_with_key(CallbacksMP.ON_CLEANUP, _KEY, lambda _: undo.__exit__(*sys.exc_info()))

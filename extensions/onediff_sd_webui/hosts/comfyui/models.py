@@ -6,32 +6,59 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from comfy.patcher_extension import WrappersMP
+from comfy.patcher_extension import WrappersMP, copy_nested_dicts
 from torch import Tensor, nn
 
 from ...cache.about import Subject
 from ...capture.host import Sampling
 from ...kernels.cuda import cards
 from ...modes.registry import beside_other_skipping
-from ...runtime.job import Report
 from ..parts import CONTROL_MODEL, PIXELS_PER_LATENT, decoder_bytes, name_of_denoiser, size_in_pixels
 from ..patchers import options
 from ..patchers.host import with_noise_of
 from ..samplers import adds_noise
-from .session import SESSION, Wish, teller
+from ..trials import WARM_UP_STEPS
+from .progress import WatchedReport
+from .session import SESSION, teller
+from .wishes import Wish
 
 _KEY = "onediff"
 
 
 def sped_up(patcher: Any, wish: Wish) -> Any:
-    clone = patcher.clone()
-    clone.remove_wrappers_with_key(WrappersMP.SAMPLER_SAMPLE, _KEY)
+    clone, wish = patcher.clone(), wish.after(wish_of(patcher))
+    for kind in (WrappersMP.SAMPLER_SAMPLE, WrappersMP.OUTER_SAMPLE):
+        clone.remove_wrappers_with_key(kind, _KEY)
     clone.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, _KEY, functools.partial(_sample, wish))
+    if wish.measures:  # outermost, so that other nodes' wrappers begin afresh with each repetition
+        others = clone.wrappers.get(WrappersMP.OUTER_SAMPLE, {})
+        clone.wrappers[WrappersMP.OUTER_SAMPLE] = {_KEY: [functools.partial(_sample_and_measure, wish)], **others}
     return clone
 
 
-def is_sped_up(patcher: Any) -> bool:
-    return bool(patcher.get_wrappers(WrappersMP.SAMPLER_SAMPLE, _KEY))
+def wish_of(patcher: Any) -> Wish | None:
+    return next((each.args[0] for each in patcher.get_wrappers(WrappersMP.SAMPLER_SAMPLE, _KEY)), None)
+
+
+def _sample_and_measure(
+    wish: Wish, executor: Any, noise: Tensor, latents: Tensor, sampler: Any, sigmas: Tensor, *rest: Any, **more: Any
+) -> Any:
+    """The result is that of the first sampling, which nothing has been repeated before."""
+    guider = executor.class_obj
+    conditions, model_options = guider.conds, guider.model_options
+
+    def sample(wished: Wish | None, steps: int = len(sigmas)) -> Any:
+        guider.conds = {name: [dict(each) for each in given] for name, given in conditions.items()}
+        guider.model_options = copy_nested_dicts(model_options)
+        wrappers = guider.model_options[options.NAME]["wrappers"][WrappersMP.SAMPLER_SAMPLE]
+        wrappers[_KEY] = [functools.partial(_sample, wished)] if wished else []
+        return executor(noise.clone(), latents.clone(), sampler, sigmas[: steps + 1].clone(), *rest, **more)
+
+    result = sample(wish)
+    SESSION.measure(
+        wish, lambda: sample(wish.shown_on(None)), lambda: sample(None, WARM_UP_STEPS), lambda: sample(None)
+    )
+    return result
 
 
 def _sample(
@@ -55,11 +82,18 @@ def _sample(
             eta = getattr(sampler, "extra_options", {}).get("eta", 1)
             is_noisy = adds_noise(getattr(sampler, "sampler_function", None), eta)
             undo.enter_context(_attached(wish, guider, noise, len(sigmas) - 1, is_noisy, report))
-        return executor(guider, sigmas, extra, callback, noise, *rest, **more)
+
+        def after_a_step(*args: Any, **kwargs: Any) -> Any:
+            report.end_step()
+            return callback and callback(*args, **kwargs)
+
+        return executor(guider, sigmas, extra, after_a_step, noise, *rest, **more)
 
 
 @contextlib.contextmanager
-def _attached(wish: Wish, guider: Any, latents: Any, steps: int, is_noisy: bool, report: Report) -> Iterator[None]:
+def _attached(
+    wish: Wish, guider: Any, latents: Any, steps: int, is_noisy: bool, report: WatchedReport
+) -> Iterator[None]:
     host, patcher = SESSION.host, guider.model_patcher
     base, modes = (
         patcher.model,
@@ -86,6 +120,7 @@ def _attached(wish: Wish, guider: Any, latents: Any, steps: int, is_noisy: bool,
                 channels_last=stays and model is denoiser and all(map(_has_own_weights, _controls(guider))),
             )
             undo.enter_context(model.job(settings, report))
+            report.models.append((model.name, model.module))
         SESSION.parts.free_idle_denoisers([denoiser, *controls])
         yield
 

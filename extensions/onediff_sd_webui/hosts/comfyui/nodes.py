@@ -8,30 +8,48 @@ from server import PromptServer
 from ...engines.registry import AUTO, ENGINES
 from ...modes.registry import MODES, levels_in
 from . import models, siliconflow
-from .session import SESSION, Wish
+from .session import SESSION
+from .wishes import Wish
+
+_TOOLTIPS = {
+    "engine": "Leave it on auto, which picks the best one for this machine. Every engine gives the same picture.",
+    "step_cache": "Try this first for more speed, at balanced. It skips most of the model on some steps, so fine "
+    "details change: least at light, most at strong. It needs 10 steps or more.",
+    "int8": "Try this last. It computes the large layers in 8 bits, which changes the picture slightly. "
+    "It stays off where it is not faster.",
+    "fast_math": "Try this after the step cache. It computes the large layers with less precision, which barely "
+    "changes the picture. It is for fp16 models on GeForce cards, and for newer CPUs.",
+}
 
 
 class OneDiff:
     CATEGORY, FUNCTION, RETURN_TYPES = "OneDiff", "speed_up", ("MODEL",)
-    DESCRIPTION = "Makes the same picture faster. It can stand anywhere between the loader and the sampler."
+    DESCRIPTION = "Compiles the model to make the same picture faster. Put it between the loader and the sampler."
+    OUTPUT_TOOLTIPS = ("The model, for the sampler. LoRAs and other patches may still follow.",)
+    SEARCH_ALIASES = siliconflow.SEARCH_ALIASES
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        about = {"tooltip": "Faster still, but it changes the picture a little."}
         modes = {
-            name: ("BOOLEAN" if mode.is_switch else list(mode.levels), {"default": mode.levels[0], **about})
+            name: (
+                "BOOLEAN" if mode.is_switch else list(mode.levels),
+                {"default": mode.levels[0], "tooltip": _TOOLTIPS.get(name, "It changes the picture a little.")},
+            )
             for name, mode in MODES.items()
         }
-        engine = list(ENGINES.choices), {"default": AUTO, "tooltip": "auto picks the best one for this machine."}
+        engine = list(ENGINES.choices), {"default": AUTO, "tooltip": _TOOLTIPS["engine"]}
         # Saved workflows hold these by position, and a new mode comes last.
         return {
-            "required": {"model": ("MODEL",)},
+            "required": {"model": ("MODEL", {"tooltip": "A UNet or a transformer, with or without LoRAs."})},
             "optional": {"engine": engine, **modes},
-            "hidden": {"node": "UNIQUE_ID"},
+            "hidden": {"node": "UNIQUE_ID", **siliconflow.MEASURE},
         }
 
-    def speed_up(self, model: Any, engine: str = AUTO, node: str | None = None, **modes: Any) -> tuple[Any]:
-        return (models.sped_up(model, Wish(ENGINES.name_for(engine), levels_in(modes), node)),)
+    def speed_up(
+        self, model: Any, engine: str = AUTO, node: str | None = None, measure: str = "", **modes: Any
+    ) -> tuple[Any]:
+        wish = Wish(ENGINES.name_for(engine), levels_in(modes), is_complete=True)
+        return (models.sped_up(model, wish.shown_on(node, measures=bool(measure))),)
 
 
 async def _status(_request: Any) -> Any:

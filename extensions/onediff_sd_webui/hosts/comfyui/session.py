@@ -1,40 +1,33 @@
 """All that OneDiff holds in one ComfyUI, and the jobs that it opens on that ComfyUI's models."""
 
 import contextlib
-import dataclasses
 import functools
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import folder_paths
+import torch
 from comfy import model_management
-from server import PromptServer
 from torch import nn
 
 from ...cache.about import Subject
 from ...cache.folder import IN_WEBUI_DATA, cache_folder
 from ...cache.graphs import Graphs
-from ...engines.registry import AUTO, ENGINES, REPLAY
-from ...modes.base import Level
+from ...engines.registry import ENGINES, REPLAY
 from ...reporting import notify
 from ...runtime.job import Report, Settings
 from ...runtime.model import CompiledModel
 from ..parts import Parts
 from ..patching import wrapped
-from ..summary import in_words
+from .display import Display
 from .host import ComfyUI
-
-
-@dataclasses.dataclass(frozen=True)
-class Wish:
-    """What a node asks for."""
-
-    engine: str = AUTO
-    modes: Mapping[str, Level] = dataclasses.field(default_factory=dict)
-    node: str | None = None  # the id of the one that shows the outcome
+from .measuring import Work, measure
+from .outcome import Use
+from .progress import RUNNING, WatchedReport
+from .wishes import Wish
 
 
 class ComfySession:
@@ -42,7 +35,7 @@ class ComfySession:
         self.host = ComfyUI()
         self.parts = Parts(self.host)
         self.graphs = Graphs(cache_folder(None, Path(folder_paths.base_path, IN_WEBUI_DATA)))
-        self.outcomes: dict[str, str] = {}  # by node
+        self.display = Display()
         self.notices: list[str] = []  # of the latest sampling
         self._watched: weakref.WeakSet[CompiledModel] = weakref.WeakSet()
 
@@ -59,25 +52,38 @@ class ComfySession:
         return model
 
     @contextlib.contextmanager
-    def reporting(self, wish: Wish) -> Iterator[Report]:
-        report = Report()
+    def reporting(self, wish: Wish) -> Iterator[WatchedReport]:
+        show = functools.partial(self.display.show, wish.nodes, is_busy=True)
+        report = WatchedReport(show)
+        show(RUNNING)
+        wish.keys.clear()
         try:
-            yield report
+            with self.display.unless_stopped(wish):
+                yield report
         except BaseException:
             self.parts.free_memory()
             raise
         finally:
             for key in report.keys:
                 self.graphs.note_use(key)
-            self.show(wish.node, "\n".join([in_words(report), *report.notices.values()]))
+        wish.keys.update(report.keys if report.sped_up else ())
+        self.display.add(wish, Use.of(report))
 
-    def show(self, node: str | None, text: str) -> None:
-        if node is not None:
-            self.outcomes[node] = text
-            PromptServer.instance.send_progress_text(text, node)
+    def measure(self, wish: Wish, fast: Work, short: Work, plain: Work) -> None:
+        """After a use of `wish`. `short` is a little of the work without OneDiff, and `plain` is all of it."""
+
+        def warm_up() -> torch.Tensor:
+            self.parts.free_memory()
+            return short()
+
+        if wish.keys:  # or nothing was compiled, as the node says
+            show = functools.partial(self.display.show, wish.nodes, is_busy=True)
+            with self.display.unless_stopped(wish):
+                gain = measure(fast, warm_up, plain, torch.device(self.host.device()), show)
+            self.display.add(wish, gain)
 
     def status(self) -> dict[str, Any]:
-        return {**self.parts.status(), "job_notices": list(self.notices), "nodes": dict(self.outcomes)}
+        return {**self.parts.status(), "job_notices": list(self.notices), "nodes": self.display.texts}
 
     @functools.cached_property
     def _patches(self) -> contextlib.ExitStack:

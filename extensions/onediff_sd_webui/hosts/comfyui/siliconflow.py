@@ -1,6 +1,5 @@
 """The nodes that workflows saved with SiliconFlow's OneDiff name. Their inputs keep their names and their order."""
 
-import dataclasses
 from typing import Any
 
 import folder_paths
@@ -8,11 +7,14 @@ import nodes
 
 from ...engines.registry import AUTO
 from ...reporting import notify
-from ...runtime.model import CompiledModel
 from . import companions, models
-from .session import SESSION, Wish
+from .session import SESSION
+from .wishes import Wish
 
 MAX_LABEL_LENGTH = 255
+SEARCH_ALIASES = ("speed up", "faster", "compile", "accelerate", "optimize", "performance")
+# The button Measure sends it, so no saved workflow holds it. Each new value makes ComfyUI run the node again.
+MEASURE = {"measure": ("STRING",)}
 _NO_LABEL = "(any that fits)"
 _BOOSTER = {"custom_booster": ("CUSTOM_BOOSTER",)}
 _IGNORED = {"tooltip": "Kept so that saved workflows load. It changes nothing."}
@@ -25,13 +27,14 @@ def _number(default: int, least: int, most: int, about: dict[str, str] = _IGNORE
     return "INT", {"default": default, "min": least, "max": most, **about}
 
 
-def _wish(booster: Wish | None, node: str | None) -> Wish:
-    return dataclasses.replace(booster or Wish(), node=node)
+def _wish(booster: Wish | None, node: str | None, measure: str = "") -> Wish:
+    return (booster or Wish()).shown_on(node, measures=bool(measure))
 
 
 class _Node:
     CATEGORY, FUNCTION = "OneDiff/More", "run"
     RETURN_TYPES: tuple[str, ...] = ()
+    can_measure = False
 
     @classmethod
     def inputs(cls) -> tuple[_Inputs, _Inputs]:
@@ -41,29 +44,37 @@ class _Node:
     @classmethod
     def INPUT_TYPES(cls) -> _Inputs:
         required, optional = cls.inputs()
-        return {"required": required, "optional": optional, "hidden": {"node": "UNIQUE_ID"}}
+        hidden = {"node": "UNIQUE_ID", **(MEASURE if cls.can_measure else {})}
+        return {"required": required, "optional": optional, "hidden": hidden}
 
 
 class ModelSpeedup(_Node):
-    RETURN_TYPES = ("MODEL",)
+    DESCRIPTION = "For workflows made with SiliconFlow's nodes. In a new one, use the node OneDiff."
+    RETURN_TYPES, can_measure = ("MODEL",), True
 
     @classmethod
     def inputs(cls) -> tuple[_Inputs, _Inputs]:
         return {"model": ("MODEL",)}, {**_BOOSTER, **_INPLACE}
 
-    def run(self, model: Any, custom_booster: Wish | None = None, node: str | None = None, **_: Any) -> tuple[Any]:
-        return (models.sped_up(model, _wish(custom_booster, node)),)
+    def run(
+        self, model: Any, custom_booster: Wish | None = None, node: str | None = None, measure: str = "", **_: Any
+    ) -> tuple[Any]:
+        return (models.sped_up(model, _wish(custom_booster, node, measure)),)
 
 
 class VaeSpeedup(_Node):
-    RETURN_TYPES = ("VAE",)
+    DESCRIPTION = "Compiles the VAE to give the same picture faster. Put it between the loader and VAE Decode."
+    SEARCH_ALIASES = SEARCH_ALIASES
+    CATEGORY, RETURN_TYPES, can_measure = "OneDiff", ("VAE",), True
 
     @classmethod
     def inputs(cls) -> tuple[_Inputs, _Inputs]:
         return {"vae": ("VAE",)}, {**_BOOSTER, **_INPLACE}
 
-    def run(self, vae: Any, custom_booster: Wish | None = None, node: str | None = None, **_: Any) -> tuple[Any]:
-        return (companions.sped_up_vae(vae, _wish(custom_booster, node)),)
+    def run(
+        self, vae: Any, custom_booster: Wish | None = None, node: str | None = None, measure: str = "", **_: Any
+    ) -> tuple[Any]:
+        return (companions.sped_up_vae(vae, _wish(custom_booster, node, measure)),)
 
 
 class ControlnetSpeedup(_Node):
@@ -92,7 +103,7 @@ class CheckpointLoader(_Node):
     def run(self, ckpt_name: str, vae_speedup: str, custom_booster: Wish | None = None, node: str | None = None) -> Any:
         model, clip, vae = nodes.CheckpointLoaderSimple().load_checkpoint(ckpt_name)
         if vae_speedup == "enable":
-            vae = companions.sped_up_vae(vae, _wish(custom_booster, None))
+            vae = companions.sped_up_vae(vae, _wish(custom_booster, node))
         return models.sped_up(model, _wish(custom_booster, node)), clip, vae
 
 
@@ -113,15 +124,22 @@ class _GraphSaver(_Node):
 
     OUTPUT_NODE = True
 
-    def label(self, modules: list[Any], name: str, node: str | None) -> dict[str, Any]:
+    def label(self, wish: Wish | None, name: str, node: str | None) -> dict[str, Any]:
         if len(name) > MAX_LABEL_LENGTH:
             raise ValueError(f"filename_prefix must have at most {MAX_LABEL_LENGTH} characters")
         name = name.encode(errors="replace").decode()  # JSON can carry half a character, which no reply could
-        compiled = (CompiledModel.of(each) for each in modules if each is not None)
-        keys = {key for model in compiled if model and model.latest for key in model.latest.report.keys}
+        keys = wish.keys if wish else set()
         for key in keys:
             SESSION.graphs.note_use(key, name)
-        SESSION.show(node, f"Saved as {name!r}." if keys else "Nothing was saved, since this has not been sped up.")
+        if not keys:
+            text = "Nothing was saved, since nothing of this was compiled. Connect it after a OneDiff or Speedup node."
+        elif any(name in entry.about.labels and entry.key in keys for entry in SESSION.graphs.store.entries()):
+            text = f"Saved as {name!r}."
+        elif name:
+            text = "Nothing was saved, since OneDiff's cache folder does not hold these graphs. Run the sampler again."
+        else:
+            text = "Nothing was saved, since the name is empty."
+        SESSION.display.show([] if node is None else [node], text)
         return {}
 
 
@@ -131,7 +149,7 @@ class ModelGraphSaver(_GraphSaver):
         return {"samples": ("LATENT",), "model": ("MODEL",), "filename_prefix": ("STRING", {"default": "unet"})}, {}
 
     def run(self, model: Any, filename_prefix: str, node: str | None = None, **_: Any) -> dict[str, Any]:
-        return self.label([model.model.diffusion_model], filename_prefix, node)
+        return self.label(models.wish_of(model), filename_prefix, node)
 
 
 class VaeGraphSaver(_GraphSaver):
@@ -140,8 +158,7 @@ class VaeGraphSaver(_GraphSaver):
         return {"images": ("IMAGE",), "vae": ("VAE",), "filename_prefix": ("STRING", {"default": "vae"})}, {}
 
     def run(self, vae: Any, filename_prefix: str, node: str | None = None, **_: Any) -> dict[str, Any]:
-        halves = [getattr(vae.first_stage_model, name, None) for name in ("encoder", "decoder")]
-        return self.label(halves, filename_prefix, node)
+        return self.label(companions.wish_of(vae), filename_prefix, node)
 
 
 class _GraphLoader(_Node):
@@ -155,9 +172,17 @@ class _GraphLoader(_Node):
     def labels(cls) -> list[str]:
         return [_NO_LABEL, *sorted({label for entry in SESSION.graphs.store.entries() for label in entry.about.labels})]
 
-    def look_up(self, name: Any) -> None:
-        if name not in self.labels():
-            notify(f"no graphs were saved as {str(name)[:MAX_LABEL_LENGTH]!a}; those that fit are found or built")
+    @classmethod
+    def IS_CHANGED(cls, graph: Any = None, **_: Any) -> bool:
+        """So that its remark goes once the name has been saved."""
+        return graph in cls.labels()
+
+    def wish_for(self, name: Any, node: str | None) -> Wish:
+        if name in self.labels():
+            return Wish().shown_on(node)
+        remark = f"no graphs were saved as {str(name)[:MAX_LABEL_LENGTH]!a}, so those that fit are found or built"
+        notify(remark)
+        return Wish().shown_on(node, remark)
 
 
 class ModelGraphLoader(_GraphLoader):
@@ -168,8 +193,7 @@ class ModelGraphLoader(_GraphLoader):
         return {"model": ("MODEL",), "graph": (cls.labels(),)}, {}
 
     def run(self, model: Any, graph: Any, node: str | None = None) -> tuple[Any]:
-        self.look_up(graph)
-        return (model if models.is_sped_up(model) else models.sped_up(model, Wish(node=node)),)
+        return (models.sped_up(model, self.wish_for(graph, node)),)
 
 
 class VaeGraphLoader(_GraphLoader):
@@ -180,8 +204,7 @@ class VaeGraphLoader(_GraphLoader):
         return {"vae": ("VAE",), "graph": (cls.labels(),)}, {}
 
     def run(self, vae: Any, graph: Any, node: str | None = None) -> tuple[Any]:
-        self.look_up(graph)
-        return (vae if companions.is_sped_up_vae(vae) else companions.sped_up_vae(vae, Wish(node=node)),)
+        return (companions.sped_up_vae(vae, self.wish_for(graph, node)),)
 
 
 class ModelBooster(_Node):

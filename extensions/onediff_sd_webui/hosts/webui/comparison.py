@@ -8,8 +8,9 @@ from typing import Any
 
 from PIL import Image
 
+from ..trials import cost_in_words, speed_in_words
+
 _THUMBNAIL_PIXELS = 384
-_SAME_SPEED = 0.03  # one image each cannot tell a smaller gap from chance
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,17 +40,14 @@ class Comparison:
 
     @property
     def headline(self) -> str:
-        ratio = self.plain.seconds / self.fast.seconds
-        if abs(ratio - 1) < _SAME_SPEED:
-            return f"About the same speed with OneDiff ({ratio:.2f}x)."
-        return f"{ratio:.2f}x as fast with OneDiff{'' if ratio > 1 else ', which is slower'}."
+        return speed_in_words(self.plain.seconds / self.fast.seconds)
 
     @property
     def trials(self) -> dict[str, Trial]:
         return {"With OneDiff": self.fast, "Without OneDiff": self.plain}
 
     def cost_of(self, trial: Trial) -> str:
-        return f"{trial.seconds:.2f} s, {trial.peak_bytes / 2**30:.1f} GB of {self.memory} at most"
+        return cost_in_words(trial.seconds, trial.peak_bytes, self.memory)
 
     @property
     def remarks(self) -> str:

@@ -1,26 +1,22 @@
 """Makes one job's image with and without OneDiff, and compares time, memory and pixels."""
 
-import contextlib
 import copy
 import dataclasses
 import platform
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy
-import psutil
 import torch
 from modules import processing, shared
 
+from ..trials import WARM_UP_STEPS, memory_of, peak_bytes
 from . import infotext
 from .comparison import Comparison, Trial
 from .forks.adapter import Adapter
 from .request import Request
 
-_WARM_UP_STEPS = 2
-_SECONDS_BETWEEN_LOOKS = 0.02
 _FOR_EACH_IMAGE = ("images", "infotexts", "all_prompts", "all_negative_prompts", "all_seeds", "all_subseeds")
 
 
@@ -63,7 +59,7 @@ class Measurer:
                 self.share_done = number / len(_STAGES)
                 if not stage.is_on:
                     self._free_memory()  # before the clock starts
-                with _peak_bytes(device) as peak:
+                with peak_bytes(device) as peak:
                     start = time.perf_counter()
                     results.append(process(_copy_of(p, stage), dataclasses.replace(request, enabled=stage.is_on)))
                     seconds = time.perf_counter() - start
@@ -79,7 +75,7 @@ class Measurer:
             self.share_done = None
         (_, first, fast, plain), (*_, shown, other) = trials, results
         facts = self._facts(p, shown.extra_generation_params, device)
-        memory = "VRAM" if device.type == "cuda" else "RAM"
+        memory = memory_of(device)
         self.state = Comparison(fast, plain, first.seconds, *_differences(fast, plain), memory, summary, facts)
         for name in _FOR_EACH_IMAGE:
             setattr(shown, name, [getattr(each, name)[0] for each in (shown, other)])
@@ -103,7 +99,7 @@ def _copy_of(p: Any, stage: _Stage) -> Any:
         setattr(job, name, dict(getattr(p, name)))
     job.n_iter, job.do_not_save_samples, job.do_not_save_grid = 1, True, True
     if stage.is_short:
-        job.steps = job.hr_second_pass_steps = min(p.steps, _WARM_UP_STEPS)
+        job.steps = job.hr_second_pass_steps = min(p.steps, WARM_UP_STEPS)
         job.denoising_strength = p.denoising_strength and 1.0  # or img2img would round the steps down to none
     return job
 
@@ -113,27 +109,3 @@ def _differences(*trials: Trial) -> tuple[float, int]:
     first, second = (numpy.asarray(trial.image.convert("RGB"), int) for trial in trials)
     difference = numpy.abs(first - second)
     return float(difference.mean()), int(difference.max())
-
-
-@contextlib.contextmanager
-def _peak_bytes(device: torch.device) -> Iterator[list[int]]:
-    """Fills in its one item by the end."""
-    peak = [0]
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(device)
-        yield peak
-        peak[0] = torch.cuda.max_memory_reserved(device)
-        return
-    process, is_over = psutil.Process(), threading.Event()
-
-    def watch() -> None:
-        while not is_over.wait(_SECONDS_BETWEEN_LOOKS):
-            peak[0] = max(peak[0], process.memory_info().rss)
-
-    peak[0] = process.memory_info().rss
-    threading.Thread(target=watch, name="onediff-memory", daemon=True).start()
-    try:
-        yield peak
-    finally:
-        is_over.set()

@@ -1,6 +1,8 @@
 """Test nodes: seeded conditioning, a model that is only partly loaded, and a look at what is left on the models."""
 
 import gc
+import itertools
+import threading
 import uuid
 
 import torch
@@ -9,18 +11,16 @@ from comfy import model_management
 from comfy.model_patcher import ModelPatcher
 from server import PromptServer
 
+from . import narrow
+
 NUMBER = ("INT", {"max": 2**62})
+GATE = threading.Semaphore(0)
+narrow.load_empty_checkpoints_as_narrow_models()
 
 
 def node(inputs, output, run):
     members = {"INPUT_TYPES": classmethod(lambda _: {"required": inputs}), "run": lambda _, **given: (run(**given),)}
     return type("Probe", (), {**members, "RETURN_TYPES": (output,), "FUNCTION": "run"})
-
-
-def conditioning(seed, width):
-    generator = torch.Generator().manual_seed(seed)
-    tokens, pooled = (torch.randn(shape, generator=generator) for shape in ((1, 77, width), (1, 768)))
-    return [[tokens, {"pooled_output": pooled}]]
 
 
 class PartlyLoaded(ModelPatcher):
@@ -49,6 +49,44 @@ def with_a_stranger(model):
     return clone
 
 
+def gated(model, call):
+    """That call of the model waits for /probe/open, so a test can act in the middle of a run."""
+    clone, calls = model.clone(), itertools.count(1)
+
+    def around(apply, given):
+        if next(calls) == call:
+            assert GATE.acquire(timeout=300)
+            model_management.throw_exception_if_processing_interrupted()
+        return apply(given["input"], given["timestep"], **given["c"])
+
+    clone.set_model_unet_function_wrapper(around)
+    return clone
+
+
+def with_a_counter(model):
+    """A patch whose effect grows with each call, so any repetition before the real sampling would show."""
+    clone, calls = model.clone(), itertools.count()
+    clone.set_model_input_block_patch(lambda hidden, _: hidden * (1 + next(calls) / 100))
+    return clone
+
+
+def with_a_hook(model):
+    """One for all modules, under which no graph can run."""
+
+    def around(apply, given):
+        with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+            return apply(given["input"], given["timestep"], **given["c"])
+
+    (clone := model.clone()).set_model_unet_function_wrapper(around)
+    return clone
+
+
+@PromptServer.instance.routes.post("/probe/open")
+async def open_the_gate(_request):
+    GATE.release()
+    return web.json_response({})
+
+
 @PromptServer.instance.routes.get("/probe")
 async def state(_request):
     modules = [each for loaded in model_management.loaded_models() for each in loaded.model.modules()]
@@ -65,8 +103,13 @@ async def compiled_models(_request):
 
 NODE_CLASS_MAPPINGS = {
     "Afresh": node({"latent": ("LATENT",), "run": NUMBER}, "LATENT", lambda latent, run: latent),
-    "SeededConditioning": node({"seed": NUMBER, "width": NUMBER}, "CONDITIONING", conditioning),
+    "SeededConditioning": node({"seed": NUMBER, "width": NUMBER}, "CONDITIONING", narrow.conditioning),
     "PartlyLoaded": node({"model": ("MODEL",)}, "MODEL", partly_loaded),
     "AttentionOverride": node({"model": ("MODEL",)}, "MODEL", with_an_override),
+    "Gated": node(
+        {"model": ("MODEL",), "call": NUMBER, "run": NUMBER}, "MODEL", lambda model, call, run: gated(model, call)
+    ),
+    "Counter": node({"model": ("MODEL",), "run": NUMBER}, "MODEL", lambda model, run: with_a_counter(model)),
+    "Hooked": node({"model": ("MODEL",)}, "MODEL", with_a_hook),
     "Stranger": node({"model": ("MODEL",)}, "MODEL", with_a_stranger),
 }
