@@ -3,7 +3,7 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
 const NOT_RUN = "Run the workflow to see what this node does.";
-const NOT_USED = "Not used in the last run: it is bypassed or unconnected, or ComfyUI reused an earlier result.";
+const NOT_USED = "Not used in the last run: its output was not needed, or ComfyUI reused an earlier result.";
 const MEASURE_TIP =
   "Does this node's work with and without OneDiff, and compares the times. " +
   "It takes about as long as three runs, and saves no picture.";
@@ -13,7 +13,7 @@ const SEARCH_TITLES = {
   VaeSpeedup: "Compile with VAE Speedup (speed up, faster)",
 };
 const STYLE = `
-.onediff-status { font: 12px/1.35 sans-serif; color: var(--input-text, #ddd); overflow: hidden auto; }
+.onediff-status { font-size: 12px; line-height: 1.35; color: var(--input-text, #ddd); overflow: hidden auto; }
 .onediff-status > div { contain: inline-size; display: grid; gap: 4px; padding: 0 2px; }
 .onediff-status p { margin: 0; overflow-wrap: anywhere; }
 .onediff-status p + p, .onediff-status.is-idle p { opacity: 0.8; }
@@ -177,7 +177,8 @@ app.registerExtension({
     });
   },
   nodeCreated(node) {
-    const { category = "", input, output = [] } = node.constructor.nodeData ?? {};
+    const { name, category = "", input, output = [] } = node.constructor.nodeData ?? {};
+    if (name in SEARCH_TITLES && node.title === SEARCH_TITLES[name]) node.title = node.constructor.title;
     if (category.startsWith("OneDiff") && input.hidden?.node && !output.some((type) => /booster/i.test(type))) {
       panels.set(node, new Panel(node, "measure" in input.hidden));
       node.setSize([Math.max(node.size[0], 320), node.computeSize()[1]]);

@@ -23,6 +23,8 @@ IP_ADAPTER_PACK = "ComfyUI_IPAdapter_plus"
 FLAGS = "--cpu --listen 127.0.0.1 --disable-api-nodes --database-url sqlite:///:memory:"
 TORCH_ATTENTION = "--use-pytorch-cross-attention"
 NARROW_UNET, NARROW_FLUX = "v1-5-pruned-emaonly-fp16.safetensors", "flux1-schnell-fp8.safetensors"  # the templates'
+WHOLE = "Compiled 100% of the model, counted by weights."
+CACHED = "Slightly changed by step cache (balanced)."
 _RUNS = itertools.count()
 
 
@@ -108,6 +110,19 @@ class Workflow:
     def keep(self, samples):
         self.SaveLatent(samples=samples, filename_prefix="latent")
         return samples
+
+
+def freeu(flow, model):
+    return flow.FreeU_V2(model=model, b1=1.3, b2=1.4, s1=0.9, s2=0.2)
+
+
+def easy_cache(flow, model):
+    return flow.EasyCache(model=model, reuse_threshold=0.2, start_percent=0.15, end_percent=0.95, verbose=False)
+
+
+def lines(text):
+    """A node's, without the time spent preparing, which depends on the tests before."""
+    return [line for line in text.splitlines() if not line.startswith("This run spent")]
 
 
 class ComfyUI:

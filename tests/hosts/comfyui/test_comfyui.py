@@ -1,39 +1,35 @@
 """The nodes in an unmodified ComfyUI."""
 
 import itertools
-import os
 import re
-import shutil
-from pathlib import Path
 
 import pytest
 from full_size_models import CHECKPOINT
 from layout import DIVIDED_UNET
-from playwright.sync_api import expect, sync_playwright
-from real_comfyui import IP_ADAPTER_PACK, TORCH_ATTENTION, ComfyUI, Workflow, write_models
-from real_webui import REPOSITORY
+from real_comfyui import (
+    CACHED,
+    IP_ADAPTER_PACK,
+    TORCH_ATTENTION,
+    WHOLE,
+    Workflow,
+    easy_cache,
+    freeu,
+    lines,
+    running,
+    write_models,
+)
 
 from helpers import error, eventually
 from onediff_sd_webui.cache.store import Store
 
 pytestmark = pytest.mark.host
 EXACT = 1e-4
-FLUX_SPED_UP = (
-    "Sped up.\n"
-    "a part of Transformer.double_blocks.0 runs outside the graph because graphs cannot hold this call of add_"
-)
 
 
 @pytest.fixture(scope="module")
 def comfyui(tmp_path_factory):
-    if not os.environ.get("ONEDIFF_TEST_COMFYUI"):
-        pytest.skip("ONEDIFF_TEST_COMFYUI names no ComfyUI")
-    write_models(models := tmp_path_factory.mktemp("models"))
-    server = ComfyUI(Path(os.environ["ONEDIFF_TEST_COMFYUI"]).resolve(), tmp_path_factory.mktemp("comfyui"), models)
-    server.start(TORCH_ATTENTION)
-    yield server
-    server.stop()
-    shutil.rmtree(models)
+    with running(tmp_path_factory, write_models) as server:
+        yield server
 
 
 def unchanged(_flow, model):
@@ -77,9 +73,15 @@ def compare(comfyui, build, speed_up=None, eager_calls=0):
     return fast
 
 
+def is_all_in_blocks(picture):
+    """A transformer's few layers outside its blocks may run as they are."""
+    share, *remarks = lines(picture.shown["OneDiff"])
+    return int(re.match(r"Compiled (\d+)% of the model", share)[1]) > 85 and not remarks
+
+
 def test_the_same_latents_and_other_step_counts_need_no_recording(comfyui):
     first, longer = compare(comfyui, sd15()), comfyui.run(sd15(steps=3)(onediff()))
-    assert (first.graph_calls, first.shown["OneDiff"]) == (2, "Sped up.")
+    assert (first.graph_calls, lines(first.shown["OneDiff"])) == (2, [WHOLE])
     assert (longer.graph_calls, longer.recordings) == (3, 0)
     assert {row["engine"] for row in longer.status["compiled"]} <= {"native", "replay"}
 
@@ -101,15 +103,11 @@ def test_loras_before_and_after_the_node_compile_nothing(comfyui):
         assert (later.compiles, later.recordings) == (0, 0)
 
 
-def freeu(flow, model):
-    return flow.FreeU_V2(model=model, b1=1.3, b2=1.4, s1=0.9, s2=0.2)
-
-
 @pytest.mark.parametrize("where", ["before", "after"])
 def test_a_patch_on_either_side_of_the_node(where, comfyui):
     patched = compare(comfyui, sd15(**{where: freeu}, size=128))
     assert error(patched.latents, comfyui.run(sd15(size=128)(unchanged)).latents) > 1e-2
-    assert patched.shown["OneDiff"].startswith("Sped up, except a patch from FreeU.")
+    assert lines(patched.shown["OneDiff"])[1:] == ["OneDiff does not compile a patch from FreeU_V2."]
     assert patched.graph_calls == 2 * DIVIDED_UNET
     assert comfyui.run(sd15(**{where: freeu}, size=128)(onediff())).recordings == 0
 
@@ -123,7 +121,7 @@ def test_a_partly_loaded_model_with_a_lora(comfyui):
         return sd15(lora("full-size-A", strength), lambda flow, model: flow.PartlyLoaded(model=model))
 
     first, second = compare(comfyui, partly(1.0)), compare(comfyui, partly(0.5))
-    assert "unpacked or fetched" in first.shown["OneDiff"]
+    assert lines(first.shown["OneDiff"]) == [WHOLE]
     assert (second.compiles, error(first.latents, second.latents) > 1e-2) == (0, True)
 
 
@@ -175,7 +173,8 @@ def test_a_vae(comfyui):
         return flow
 
     fast, plain = comfyui.run(build(None)), comfyui.run(build(unchanged))
-    assert (fast.graph_calls, fast.eager_calls, plain.graph_calls, fast.shown["VaeSpeedup"]) == (2, 0, 0, "Sped up.")
+    assert (fast.graph_calls, fast.eager_calls, plain.graph_calls) == (2, 0, 0)
+    assert lines(fast.shown["VaeSpeedup"]) == ["Compiled 100% of the VAE, counted by weights."]
     assert error(fast.all[1], plain.all[1]) < 1e-2  # the encoder's result is sampled
 
 
@@ -183,15 +182,12 @@ def test_a_vae(comfyui):
 def test_the_step_cache(sampler, comfyui):
     build = sd15(steps=12, sampler_name=sampler)
     cached, exact = comfyui.run(build(onediff(step_cache="balanced"))), comfyui.run(build(onediff()))
-    assert cached.shown["OneDiff"] == "Sped up. Slightly changed by step cache (balanced)."
+    assert lines(cached.shown["OneDiff"]) == [WHOLE, CACHED]
     assert EXACT < error(cached.latents, exact.latents) < 0.7
 
 
 def test_it_steps_aside_for_comfyuis_own_skipping(comfyui):
-    def easy(flow, model):
-        return flow.EasyCache(model=model, reuse_threshold=0.2, start_percent=0.15, end_percent=0.95, verbose=False)
-
-    picture = compare(comfyui, sd15(after=easy), onediff(step_cache="light"), eager_calls=None)
+    picture = compare(comfyui, sd15(after=easy_cache), onediff(step_cache="light"), eager_calls=None)
     assert "EasyCache already skips steps" in picture.shown["OneDiff"]
 
 
@@ -241,16 +237,17 @@ def test_the_originals_loader_and_boosters(comfyui):
     flow.VaeGraphSaver(images=images, vae=[name, 2], filename_prefix="vae")
     picture = comfyui.run(flow)
     assert (picture.graph_calls, picture.eager_calls) == (11, 0)
-    assert (picture.shown[name], picture.shown["VaeGraphSaver"]) == (
-        "Sped up. Slightly changed by step cache (strong).",
-        "Saved as 'vae'.",
-    )
+    assert lines(picture.shown[name]) == [
+        "Compiled 100% of the model and 100% of the VAE, counted by weights.",
+        "Slightly changed by step cache (strong).",
+    ]
+    assert picture.shown["VaeGraphSaver"] == "Saved as 'vae'."
 
 
 @pytest.mark.parametrize("dtype", ["default", "fp8_e4m3fn"])
 def test_flux_follows_a_lora_without_a_compile(dtype, comfyui):
     plain, changed = compare(comfyui, flux(dtype)), compare(comfyui, flux(dtype, lora("flux")))
-    assert plain.shown["OneDiff"] == FLUX_SPED_UP
+    assert is_all_in_blocks(plain), plain.shown
     assert (changed.compiles, error(changed.latents, plain.latents) > 1e-3) == (0, True)
 
 
@@ -259,7 +256,8 @@ def test_flux_with_a_patch(kind, comfyui):
     def patch(flow, model):
         return getattr(flow, kind)(model=lora("flux")(flow, model))
 
-    assert compare(comfyui, flux(before=patch)).shown["OneDiff"].startswith("Sped up, except")
+    picture = compare(comfyui, flux(before=patch))
+    assert is_all_in_blocks(picture) if kind == "PartlyLoaded" else kind in picture.shown["OneDiff"], picture.shown
 
 
 @pytest.mark.parametrize("order", [(True, False), (False, True)], ids=["adapter first", "adapter last"])
@@ -304,7 +302,7 @@ def test_one_name_for_workflows_with_and_without_an_ip_adapter(order, comfyui):
                 assert (picture.compiles > 0) == (node == "save")
             shown = picture.shown["ModelSpeedup" if node == "save" else "ModelGraphLoader"]
             # Its patch of the middle block is at a place that only some versions of ComfyUI have.
-            said = re.match("Sped up, except (1[56]) layers that IP-Adapter" if has_adapter else r"Sped up\.", shown)
+            said = re.search("not compile (1[56]) layers that IP-?Adapter" if has_adapter else WHOLE, shown)
             assert said, shown
             # A patched transformer runs three groups of layers and five projections, in the place of one graph.
             calls_per_step = DIVIDED_UNET + int(said[1]) * (3 + 5 - 1) if has_adapter else 1
@@ -313,35 +311,8 @@ def test_one_name_for_workflows_with_and_without_an_ip_adapter(order, comfyui):
     assert not list(comfyui.data.parent.glob("**/unet*.graph")) and not (comfyui.data / "unet").exists()
 
 
-@pytest.mark.parametrize("example", ["same_picture", "faster_with_a_lora"])
-def test_an_example_opens_and_runs_in_a_browser(example, comfyui):
-    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("Chromium is not on the PATH")
-    assert example in comfyui.client.get("/workflow_templates").json()["onediff"]
-    comfyui.client.post("/settings", json={"Comfy.TutorialCompleted": True}).raise_for_status()
-    chosen = {"ckpt_name": CHECKPOINT, "lora_name": "full-size-A.safetensors", "width": 64, "height": 64, "steps": 2}
-    before, images = comfyui.status()["graph_calls"], len(list(comfyui.data.glob("output/OneDiff*.png")))
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=program).new_page(viewport={"width": 1600, "height": 900})
-        page.set_default_timeout(120_000)
-        page.goto(comfyui.url)
-        page.wait_for_function("window.app?.graph?.nodes?.length")
-        page.set_input_files("#comfy-file-input", REPOSITORY / "example_workflows" / f"{example}.json")
-        page.wait_for_function("app.graph.nodes.some((node) => node.type === 'OneDiff' && !node.has_errors)")
-        widgets = "app.graph.nodes.flatMap((node) => node.widgets ?? [])"
-        choose = f"(chosen) => {widgets}.forEach((each) => each.value = chosen[each.name] ?? each.value)"
-        page.evaluate(choose, chosen)
-        page.get_by_test_id("queue-button").get_by_role("button").first.click()
-        expect(page.get_by_text("Sped up.").first).to_be_visible(timeout=300_000)
-        eventually(lambda: len(list(comfyui.data.glob("output/OneDiff*.png"))) > images)
-        if folder := os.environ.get("ONEDIFF_TEST_SCREENSHOTS"):
-            page.wait_for_timeout(2000)
-            page.screenshot(path=Path(folder, f"comfyui-{example}.png"))
-    assert comfyui.status()["graph_calls"] - before == 3
-
-
 def test_attention_that_chunks_by_free_memory(comfyui):
     comfyui.stop()
     comfyui.start("--use-quad-cross-attention")
     assert compare(comfyui, sd15()).graph_calls == 2
-    assert compare(comfyui, flux()).shown["OneDiff"] == FLUX_SPED_UP
+    assert is_all_in_blocks(compare(comfyui, flux()))

@@ -1,5 +1,6 @@
 """The nodes as a new user meets them, in Chromium, with narrow models."""
 
+import itertools
 import json
 import os
 import re
@@ -16,9 +17,10 @@ from helpers import eventually
 pytestmark = pytest.mark.host
 TEMPLATES = sorted((REPOSITORY / "example_workflows").glob("*.json"))
 RELEASED = sorted(Path(__file__).with_name("released_workflows").glob("*.json"))
-FLUX, SD = (each for each in TEMPLATES if "the same picture" in each.stem)
+FLUX, SD = (REPOSITORY / f"example_workflows/OneDiff for {name}.json" for name in ("Flux Schnell", "SD 1.5"))
 NOT_RUN, COMPILED = "Run the workflow", re.compile(r"Compiled \d+% of the model")
 PATIENCE = 40_000
+_SEEDS = itertools.count()  # or ComfyUI would reuse another test's picture
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +67,7 @@ class Window:
         upload = {"name": f"{name or file.stem}.json", "mimeType": "application/json", "buffer": file.read_bytes()}
         self.page.set_input_files("#comfy-file-input", upload)
         self._wait_for_tab(name or file.stem)
-        self.choose(**{"width": 64, "height": 64, "steps": 4, **values})
+        self.choose(**{"width": 64, "height": 64, "steps": 4, "seed": next(_SEEDS), **values})
         return self
 
     def switch_to(self, name):
@@ -142,6 +144,7 @@ def test_the_button_measures_and_saves_nothing(style, browse, comfyui):
         window.picture("measured")
     assert set(comfyui.data.glob("output/*.png")) == pictures
     assert window.on("OneDiff", "return node.serialize().widgets_values") == ["auto", "off", False, False]
+    window.choose(seed=next(_SEEDS))
     window.finish(window.run())
     expect(window.text).to_contain_text(COMPILED)
     expect(window.text).not_to_contain_text("Without")
@@ -235,7 +238,7 @@ def test_each_input_has_its_own_tooltip_and_there_is_a_help_page(browse, comfyui
     window.page.locator(".selection-toolbox").locator("[data-testid=info-button], .help-button").click()
     expect(window.page.get_by_role("heading", name="What each choice trades")).to_be_visible()
     for name in tips:
-        expect(window.page.get_by_role("cell", name=name, exact=True)).to_be_visible()
+        expect(window.page.get_by_role("heading", name=name, exact=True)).to_be_visible()
     window.picture("help")
 
 
@@ -259,7 +262,7 @@ def test_the_templates_have_titles_and_thumbnails(browse):
     window.page.evaluate("app.extensionManager.command.execute('Comfy.BrowseTemplates')")
     window.page.get_by_role("dialog").get_by_text("onediff", exact=True).first.click()
     for template in TEMPLATES:
-        thumbnail = window.page.get_by_role("img", name=template.stem).first
+        thumbnail = window.page.get_by_role("img", name=template.stem, exact=True).first
         window.page.wait_for_function("(image) => image.naturalWidth > 0", arg=thumbnail.element_handle())
     window.picture("templates")
     window.page.get_by_role("img", name=FLUX.stem).first.click()

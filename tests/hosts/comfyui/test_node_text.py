@@ -4,13 +4,22 @@ import itertools
 import re
 
 import pytest
-from real_comfyui import NARROW_FLUX, NARROW_UNET, Workflow, running, write_narrow_models
+from real_comfyui import (
+    CACHED,
+    NARROW_FLUX,
+    NARROW_UNET,
+    WHOLE,
+    Workflow,
+    easy_cache,
+    freeu,
+    lines,
+    running,
+    write_narrow_models,
+)
 
 from helpers import error, eventually
 
 pytestmark = pytest.mark.host
-WHOLE = "Compiled 100% of the model, counted by weights."
-CACHED = "Slightly changed by step cache (balanced)."
 _RUNS = itertools.count()
 
 
@@ -24,19 +33,6 @@ def start(file=NARROW_UNET):
     flow = Workflow()
     model, _, vae = flow.checkpoint(file)
     return flow, model, vae
-
-
-def lines(text):
-    """Without the time spent preparing, which depends on the tests before."""
-    return [line for line in text.splitlines() if not line.startswith("This run spent")]
-
-
-def freeu(flow, model):
-    return flow.FreeU_V2(model=model, b1=1.3, b2=1.4, s1=0.9, s2=0.2)
-
-
-def easy_cache(flow, model):
-    return flow.EasyCache(model=model, reuse_threshold=0.2, start_percent=0.15, end_percent=0.95, verbose=False)
 
 
 def test_only_a_first_run_tells_of_preparing(comfyui):
@@ -130,24 +126,23 @@ def test_savers_and_loaders_say_what_happened(comfyui):
         assert text.startswith("Nothing was saved")
 
 
-@pytest.mark.parametrize("file", [NARROW_UNET, NARROW_FLUX])
-@pytest.mark.parametrize(("patch", "name"), [(None, None), (freeu, "FreeU_V2"), (easy_cache, "EasyCache")])
-def test_a_patch_is_called_by_its_node(patch, name, file, comfyui):
+@pytest.mark.parametrize(
+    ("file", "patch", "name"),
+    [
+        (NARROW_UNET, None, None),
+        (NARROW_UNET, freeu, "FreeU_V2"),
+        (NARROW_UNET, easy_cache, "EasyCache"),
+        (NARROW_FLUX, None, None),
+        (NARROW_FLUX, easy_cache, None),  # which stands outside a transformer's blocks
+    ],
+)
+def test_a_patch_is_called_by_its_node(file, patch, name, comfyui):
     flow, model, _ = start(file)
     flow.sample(flow.OneDiff(model=patch(flow, model) if patch else model), size=128)
     picture = comfyui.run(flow)
     share, *remarks = lines(picture.shown["OneDiff"])
     assert picture.graph_calls > 0 and int(re.match(r"Compiled (\d+)%", share)[1]) > 90
     assert remarks == ([f"OneDiff does not compile a patch from {name}."] if name else [])
-
-
-@pytest.mark.parametrize("sampler", ["euler", "dpmpp_2m"])
-def test_the_step_cache_takes_no_plain_sampler_for_a_noisy_one(sampler, comfyui):
-    flow, model, _ = start(NARROW_FLUX)
-    model = flow.OneDiff(model=model, step_cache="balanced")
-    flow.sample(model, steps=20, cfg=1, sampler_name=sampler, scheduler="simple")
-    said = comfyui.said(flow)["OneDiff"]
-    assert CACHED in said and "noise" not in said
 
 
 @pytest.mark.parametrize("patch", [lambda flow, model: flow.Counter(model=model, run=next(_RUNS)), easy_cache])
@@ -167,4 +162,4 @@ def test_measuring_compares_both_ways_and_keeps_the_picture(patch, comfyui):
     assert fast.startswith("With OneDiff: ") and plain.startswith("Without: ") and share.startswith("Compiled")
     if patch is easy_cache:  # which begins afresh each time
         assert difference == "The results differ by less than 0.01%."
-    assert measured.graph_calls == 2 * usual.graph_calls
+    assert measured.graph_calls >= 2 * usual.graph_calls

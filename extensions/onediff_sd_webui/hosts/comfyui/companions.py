@@ -57,8 +57,7 @@ def _vae_method(method: str, attribute: str, name: str) -> Callable[..., Any]:
         with SESSION.reporting(wish) as report, contextlib.ExitStack() as undo:
             if isinstance(half, nn.Module):
                 settings = SESSION.settings(wish, Subject("", name, size, len(given)), capture_lasts=0)
-                undo.enter_context(SESSION.compiled(half, name, self.first_stage_model).job(settings, report))
-                report.models.append((name, half))
+                undo.enter_context(SESSION.job(SESSION.compiled(half, name, self.first_stage_model), settings, report))
             else:
                 teller(report)(f"this VAE runs untouched because it has no {attribute} of the usual kind")
             return work()
@@ -97,8 +96,7 @@ class _Control:
         model, undo = SESSION.compiled(module, CONTROL_MODEL, owner_of(self)), contextlib.ExitStack()
         settings = SESSION.settings(self.onediff_wish, Subject(type(base.model_config).__name__, CONTROL_MODEL))
         report = undo.enter_context(SESSION.reporting(self.onediff_wish))
-        undo.enter_context(model.job(settings, report))
-        report.models.append((CONTROL_MODEL, module))
+        undo.enter_context(SESSION.job(model, settings, report))
         # The model's own node may have taken the job over by then.
         undo.callback(lambda: report.include(model.latest.report) if model.latest else None)
         undo.callback(patcher.remove_callbacks_with_key, CallbacksMP.ON_CLEANUP, _KEY)

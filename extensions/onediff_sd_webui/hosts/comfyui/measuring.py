@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import statistics
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -12,6 +14,7 @@ from ...cache.measurements import timed
 from ..trials import cost_in_words, is_faster, memory_of, peak_bytes, speed_in_words
 
 Work = Callable[[], Tensor]
+_ENOUGH_SECONDS, _MOST_REPETITIONS = 2.0, 7
 
 
 class Cost(NamedTuple):
@@ -49,14 +52,29 @@ def measure(
     fast: Work, warm_up: Work, plain: Work, device: torch.device, show: Callable[[str, float | None], None]
 ) -> Gain:
     """For work that has just been done with OneDiff. `warm_up` also frees what OneDiff holds."""
-    stages = {"timing with OneDiff": fast, "warming up": warm_up, "timing without OneDiff": plain}
-    costs, results = [], []
-    for number, (words, work) in enumerate(stages.items()):
-        show(f"Measuring: {words} ({number + 1} of {len(stages)})…", number / len(stages))
-        # Each stage draws the same random numbers, and whatever runs later draws those that it would have.
-        with torch.random.fork_rng([device] if device.type == "cuda" else []), peak_bytes(device) as peak:
-            result, seconds = timed(work, [device])
-        costs.append(Cost(seconds, peak[0]))
-        results.append(result.to("cpu", torch.float32))
-    difference = (results[0] - results[-1]).norm() / results[-1].norm().clamp_min(1e-20)
-    return Gain(costs[0], costs[-1], float(difference), device)
+    show("Measuring: timing with OneDiff (1 of 3)…", 0)
+    found, fast_cost = _trial(fast, device)
+    show("Measuring: warming up (2 of 3)…", 1 / 3)
+    with _same_random_numbers(device):
+        warm_up()
+    show("Measuring: timing without OneDiff (3 of 3)…", 2 / 3)
+    expected, plain_cost = _trial(plain, device)
+    difference = (found - expected).norm() / expected.norm().clamp_min(1e-20)
+    return Gain(fast_cost, plain_cost, float(difference), device)
+
+
+def _trial(work: Work, device: torch.device) -> tuple[Tensor, Cost]:
+    """Short work is repeated, since a single time would be mostly chance."""
+    times: list[float] = []
+    with peak_bytes(device) as peak:
+        while sum(times) < _ENOUGH_SECONDS and len(times) < _MOST_REPETITIONS:
+            with _same_random_numbers(device):
+                result, seconds = timed(work, [device])
+            result = result.to("cpu", torch.float32)
+            times.append(seconds)
+    return result, Cost(statistics.median(times), peak[0])
+
+
+def _same_random_numbers(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """Each repetition draws the same ones, and whatever runs later draws those that it would have."""
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])

@@ -105,7 +105,7 @@ def _attached(
     denoiser = SESSION.compiled(base.diffusion_model, name_of_denoiser(base.diffusion_model), base)
     controls = [SESSION.compiled(each.control_model, CONTROL_MODEL, owner_of(each)) for each in _controls(guider)]
     is_tight = latents.is_cuda and not cards.has_room(latents.device, decoder_bytes(latents[:1].half()))
-    stays = host.weights_stay and not base.model_lowvram
+    stays = host.weights_stay and host.keeps_weights(patcher)
     subject = Subject(
         type(base.model_config).__name__, "", size_in_pixels(latents, PIXELS_PER_LATENT), latents.shape[0]
     )
@@ -119,8 +119,7 @@ def _attached(
                 capture_lasts=steps if is_tight or not stays else math.inf,
                 channels_last=stays and model is denoiser and all(map(_has_own_weights, _controls(guider))),
             )
-            undo.enter_context(model.job(settings, report))
-            report.models.append((model.name, model.module))
+            undo.enter_context(SESSION.job(model, settings, report))
         SESSION.parts.free_idle_denoisers([denoiser, *controls])
         yield
 

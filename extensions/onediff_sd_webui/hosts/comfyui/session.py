@@ -69,6 +69,12 @@ class ComfySession:
         wish.keys.update(report.keys if report.sped_up else ())
         self.display.add(wish, Use.of(report))
 
+    @contextlib.contextmanager
+    def job(self, model: CompiledModel, settings: Settings, report: WatchedReport) -> Iterator[None]:
+        report.models.append((model.name, model.module))
+        with self.host.without_its_compiler(), model.job(settings, report):
+            yield
+
     def measure(self, wish: Wish, fast: Work, short: Work, plain: Work) -> None:
         """After a use of `wish`. `short` is a little of the work without OneDiff, and `plain` is all of it."""
 

@@ -10,36 +10,14 @@ from comfy.ldm.models.autoencoder import AutoencoderKL
 from comfy.model_patcher import ModelPatcher
 
 TEXT_WIDTH = 768
-_UNET = {
-    **{
-        "image_size": 32,
-        "in_channels": 4,
-        "out_channels": 4,
-        "model_channels": 64,
-        "channel_mult": [1, 2],
-        "num_res_blocks": [1, 1],
-    },
-    **{"transformer_depth": [0, 1], "transformer_depth_output": [0, 0, 1, 1], "transformer_depth_middle": 1},
-    **{"context_dim": TEXT_WIDTH, "use_spatial_transformer": True, "legacy": False},
-}
-_FLUX = {
-    **{
-        "in_channels": 16,
-        "out_channels": 16,
-        "vec_in_dim": TEXT_WIDTH,
-        "context_in_dim": TEXT_WIDTH,
-        "hidden_size": 256,
-    },
-    **{
-        "mlp_ratio": 4.0,
-        "num_heads": 2,
-        "depth": 2,
-        "depth_single_blocks": 2,
-        "axes_dim": [16, 56, 56],
-        "theta": 10000,
-    },
-    **{"patch_size": 2, "qkv_bias": True, "guidance_embed": False},
-}
+_UNET = {"image_size": 32, "in_channels": 4, "out_channels": 4, "model_channels": 64, "channel_mult": [1, 2]}
+_UNET.update(num_res_blocks=[1, 1], transformer_depth=[0, 1], transformer_depth_output=[0, 0, 1, 1])
+_UNET.update(transformer_depth_middle=1, context_dim=TEXT_WIDTH, use_spatial_transformer=True, legacy=False)
+_FLUX = {"in_channels": 16, "out_channels": 16, "vec_in_dim": TEXT_WIDTH, "context_in_dim": TEXT_WIDTH}
+_FLUX.update(hidden_size=256, mlp_ratio=4.0, num_heads=2, depth=2, depth_single_blocks=2, axes_dim=[16, 56, 56])
+_FLUX.update(theta=10000, patch_size=2, qkv_bias=True, guidance_embed=False)
+_VAE = {"double_z": True, "resolution": 256, "in_channels": 3, "out_ch": 3, "ch": 32, "ch_mult": [1] * 4}
+_VAE.update(num_res_blocks=1, attn_resolutions=[])
 
 
 class TextEncoder:
@@ -76,8 +54,7 @@ def _checkpoint(is_flux):
     model = config.get_model({})
     model.diffusion_model.load_state_dict(_seeded(model.diffusion_model))
     channels = 16 if is_flux else 4
-    layout = dict(double_z=True, z_channels=channels, resolution=256, in_channels=3, out_ch=3, ch=32, dropout=0.0)
-    params = {"embed_dim": channels, "ddconfig": dict(layout, ch_mult=[1] * 4, num_res_blocks=1, attn_resolutions=[])}
+    params = {"embed_dim": channels, "ddconfig": {**_VAE, "z_channels": channels}}
     vae = comfy.sd.VAE(sd=_seeded(AutoencoderKL(**params)), config={"params": params})
     return ModelPatcher(model, model_management.get_torch_device(), torch.device("cpu")), TextEncoder(), vae, None
 
