@@ -233,8 +233,9 @@ class Snapshot:
         if issubclass(kind, nn.Module):
             self.packages.add(package_of(kind.__module__))
         members, shared = vars(kind), _copies_of_members(kind)
-        if shared != [members]:
-            shared[:] = [_copy_of(members)]
+        copy = _copy_of(members)  # compared by identity, since a member may be a list of tensors
+        if not shared or shared[0].keys() != copy.keys() or any(shared[0][name] is not copy[name] for name in copy):
+            shared[:] = [copy]
         self._watch_table(members, shared[0])
         for name, member in members.items():
             if type(member) is types.FunctionType and id(member.__code__) not in self._code_that_ran:
