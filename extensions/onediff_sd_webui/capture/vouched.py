@@ -14,6 +14,7 @@ from .forwards import is_own_forward
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 TENSOR_TABLES = ("_parameters", "_buffers")
 PACKED = "it unpacks or fetches its weight on each call"
+_OVERRIDES = ("__torch_function__", "__torch_dispatch__", "detach")
 _CHANGED_FORM = "one of its layers gave another kind of result than before"
 
 
@@ -181,7 +182,7 @@ class FunctionLoan:
     def _plain(self, weight: Tensor | None) -> Tensor | None:
         if weight is None:
             return None
-        if type(weight) in (Tensor, nn.Parameter):
+        if type(weight) in (Tensor, nn.Parameter) or _only_carries_attributes(weight):
             return weight.detach()
         if not self._unpacks:
             raise ChangedForm(f"the host gave it a weight that is not a plain tensor ({type(weight).__name__})")
@@ -194,6 +195,13 @@ class FunctionLoan:
         if not (form and wanted) or form[:2] != wanted[:2]:
             raise ChangedForm(_CHANGED_FORM)
         return _laid_out(weight, wanted[2])
+
+
+def _only_carries_attributes(weight: Tensor) -> bool:
+    """A subclass of Parameter, which torch computes with as it does with a plain tensor."""
+    kind = type(weight)
+    inherits = all(getattr(kind, name) == getattr(nn.Parameter, name) for name in _OVERRIDES)
+    return issubclass(kind, nn.Parameter) and inherits and weight.is_floating_point()
 
 
 def _form_of(weight: Tensor | None) -> Any:

@@ -30,6 +30,7 @@ _OFFLOADED = frozenset(f"prev_{name}" for name in _CASTS)
 _FETCHING = frozenset({"_v", "weight_function", "bias_function", "forge_online_loras"})
 _MULTIPLIES_IN_FULL = ("_full_precision_mm", "comfy_force_cast_weights", "forge_force_cast_weights")
 _FLOAT_LAYOUTS = ("TensorCoreFP8", "TensorCoreMXFP8", "TensorCoreNVFP4")  # beside a plain input, they are dequantised
+LENT = Vouched(Way.LEND, moving=("weight", "bias"), unread=_FETCHING)
 
 
 def vouch_for(layer: nn.Module, package: str, device: str) -> Vouched | None:
@@ -46,7 +47,7 @@ def vouch_for(layer: nn.Module, package: str, device: str) -> Vouched | None:
     if in_fp8 or not is_known or (is_packed and not _is_only_dequantised(layer, weight)):
         return Vouched(Way.CALL, rounds_input=in_fp8 or hasattr(weight, "_layout_cls") or weight.dtype is torch.int8)
     # Some models read a norm's parameter themselves.
-    return Vouched(Way.LEND, moving=("weight", "bias") * (weight.dim() > 1), unread=_FETCHING, unpacks=is_packed)
+    return LENT._replace(unpacks=is_packed) if weight.dim() > 1 else LENT._replace(moving=())
 
 
 def _is_only_dequantised(layer: nn.Module, weight: Tensor) -> bool:

@@ -110,6 +110,7 @@ class Generation:
             in_use = [self._model(module, name) for module, name in denoisers]
             lasts = self._life_of_a_capture(latents, steps)
             for model in in_use:
+                self._host.settle_weights(model.module)
                 chosen = self._settings(model.name, size, self._p.batch_size)
                 chosen = chosen._replace(
                     capture_lasts=lasts, channels_last=self._parts.stay_put, times=self.request.times

@@ -50,6 +50,9 @@ class Adapter(Host):
     def control_models(self, p: Any) -> list[nn.Module]:
         return []
 
+    def settle_weights(self, model: nn.Module) -> None:
+        """Before a sampling pass: makes the lasting changes that the model would make to itself in its next call."""
+
     def skips_steps(self) -> str | None:
         """The name of a tool of the host's that does so in this job."""
         return None
