@@ -111,9 +111,7 @@ def test_a_transformer(storage, webui):
         pytest.skip("reForge has no Flux")
     if "flux" not in storage and not is_neo(webui.folder):
         pytest.skip("this test is for Forge Neo")
-    webui.compiled(probe=storage)  # in which its layers convert their biases
-    has_breaks = storage in ("flux in gguf", "chroma")  # whose blocks add to their inputs in place
-    picture = webui.compare(probe=storage, engine=PARTLY if has_breaks else "replay")
+    picture = webui.compare(probe=storage)
     assert picture.counted["graph_calls"] >= 2 * 5 + 1 and picture.counted["eager_calls"] == 0, picture.comments
     assert picture.latent_error(webui.compiled()) > 1e-2
 

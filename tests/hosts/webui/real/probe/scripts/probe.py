@@ -11,7 +11,7 @@ import sys
 from types import SimpleNamespace
 
 import gradio
-import narrow_transformers
+import narrow_models
 import numpy
 import psutil
 import torch
@@ -207,8 +207,8 @@ def changes_for(wish):
             "diffusion_model",
             functools.partial(torch.compile, disable=False, backend="eager"),
         )
-    if wish.partition(" ")[0] in narrow_transformers.LAYOUTS:
-        return narrow_transformers.in_the_unets_place(wish, replaced)
+    if wish.partition(" ")[0] in narrow_models.LAYOUTS:
+        return narrow_models.in_the_unets_place(wish, replaced)
     return contextlib.nullcontext()
 
 
