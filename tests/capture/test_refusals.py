@@ -196,8 +196,6 @@ class WritesABuffer(RemembersATensor):
         lambda: lambda x, draw=numpy.random.rand: x * draw(),
         lambda: counts_in_a_global,
         lambda: make_counter(itertools.count(1)),
-        Counts,
-        RemembersATensor,
         WritesABuffer,
     ],
 )
@@ -207,6 +205,14 @@ def test_chance_and_state_give_a_new_result_on_every_call(make):
         results = {tuple(compiled(torch.ones(64)).tolist()) for _ in range(40)}
     assert (len(results), moved.graph_calls) == (40, 0)
     assert moved.recordings <= 6
+
+
+@pytest.mark.parametrize(("make", "graph_calls", "recordings"), [(Counts, 8, 9), (RemembersATensor, 38, 3)])
+def test_a_stored_value_is_never_stale_and_one_that_is_always_new_stops_being_recorded(make, graph_calls, recordings):
+    compiled, twin = od.compile(make()), make()
+    with counting() as moved:
+        assert all(torch.equal(compiled(torch.ones(64)), twin(torch.ones(64))) for _ in range(40))
+    assert (moved.graph_calls, moved.recordings) == (graph_calls, recordings)
 
 
 def test_a_module_that_is_imported_on_first_use_is_seen():

@@ -16,6 +16,7 @@ from .host import Host, Trust, package_of
 from .low_rank import STRENGTHS, is_lora_layer
 from .patches import PatchFinder, innermost
 from .snapshot import Attributes, Snapshot
+from .stored import Attribute, Store
 
 
 class Guards:
@@ -24,6 +25,8 @@ class Guards:
     def __init__(self, host: Host, patches: PatchFinder, module: nn.Module | None, function: Any) -> None:
         """Raises Patched, as `check` does."""
         self.changes = 0
+        self.stored: tuple[Attribute, ...] = ()  # which count as arguments
+        self._set_once: set[tuple[type, str]] = set()
         self._host, self._patches, self._module, self._function = host, patches, module, function
         self._additions: dict[int, Callable[[], None]] = {}  # to make again in each new snapshot
         if module is not None:
@@ -63,6 +66,22 @@ class Guards:
         if self.snapshot.watchlist.tensors_if_untouched() is None:
             self._refresh()
         return (self.changes, self.snapshot.watchlist.tensor_ids) != (changes, ids)
+
+    def have_been_set_before(self, stores: list[Store]) -> bool:
+        """Whether an earlier recording has made one of them. Asking counts as that."""
+        names, known = {(each.attribute.owner, each.attribute.name) for each in stores}, self._set_once
+        self._set_once = known | names
+        return bool(known & names)
+
+    def expect(self, stores: list[Store]) -> None:
+        self._patches.stores.note(stores)
+
+    def leave_stores_alone(self) -> list[Attribute]:
+        """Those that are expected count as arguments from now on. Returns the new ones."""
+        if attributes := self._patches.stores.still_guarded_in(self.snapshot.tables):
+            self.stored += tuple(attributes)
+            self._take_snapshot()
+        return attributes
 
     def trust(self, code: types.CodeType, namespace: dict[str, Any]) -> Trust:
         return self._host.trust(code, namespace, self.snapshot.packages)
@@ -107,7 +126,7 @@ class Guards:
         self.changes += self.snapshot.fingerprint != before.fingerprint
 
     def _take_snapshot(self) -> None:
-        self.snapshot = snapshot = Snapshot(self._host, self._module)
+        self.snapshot = snapshot = Snapshot(self._host, self._module, self.stored)
         self._globals_seen: set[tuple[int, str]] = set()
         if self._function is not None:
             snapshot.packages.add(package_of(getattr(innermost(self._function), "__module__", None)))

@@ -13,6 +13,7 @@ from ..graph.nodes import Ineligible
 from . import bytecode
 from .forwards import is_own_forward, without_stand_ins
 from .host import Host, Trust, package_of
+from .stored import KnownStores
 from .vouched import HOOK_TABLES, Way
 
 UNDER_TORCH_COMPILE = "torch.compile runs it"
@@ -39,9 +40,10 @@ class _Sighting(NamedTuple):
 
 
 class PatchFinder:
-    """One for all regions of a model, so that foreign code which a recording has met is not run into again."""
+    """One for all regions of a model, so that foreign code or a store that one recording has met surprises no other."""
 
     def __init__(self, host: Host) -> None:
+        self.stores = KnownStores()
         self._host = host
         self._sightings: weakref.WeakKeyDictionary[nn.Module, _Sighting] = weakref.WeakKeyDictionary()
 

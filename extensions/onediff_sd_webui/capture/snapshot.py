@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from .forwards import StandIn, is_own_forward, without_stand_ins
 from .host import Host, Trust, is_library, package_of
 from .low_rank import STRENGTHS, is_lora_layer
+from .stored import Attribute, Table
 from .structure import PLAIN_TYPES, slot_names
 from .vouched import HOOK_TABLES, TENSOR_TABLES, Vouched, Way
 from .watchlist import Watchlist, editable_parts
@@ -67,16 +68,20 @@ class _Contents:
 class Snapshot:
     """Fills a watchlist, and a fingerprint that is equal wherever only other objects hold the same values."""
 
-    def __init__(self, host: Host, root: nn.Module | None) -> None:
-        """The hooks and the `forward` attribute of `root` lie outside the region."""
+    def __init__(self, host: Host, root: nn.Module | None, stored: Iterable[Attribute] = ()) -> None:
+        """The hooks and the `forward` attribute of `root` lie outside the region, and so does what is `stored`."""
         self.watchlist = Watchlist()
         self.fingerprint: list[Any] = []
         self.modules: list[tuple[str, nn.Module]] = []
+        self.tables: list[Table] = []  # of the modules that the host does not vouch for
         self.vouched: dict[nn.Module, Vouched] = {}
         self.packages: set[str] = set()
         self.unwatchable: str | None = None
         self.visited: dict[int, tuple[int, Any]] = {}
         self._host, self._root = host, root
+        self._stored: dict[int, set[str]] = collections.defaultdict(set)  # by table
+        for each in stored:
+            self._stored[id(each.table)].add(each.name)
         self._compared: dict[int, Any] = {}  # the tables that are watched as a whole
         self._unopened: list[types.FunctionType] = []
         self._idle_methods: dict[int, list[_Entry]] = {}  # by their code
@@ -203,6 +208,7 @@ class Snapshot:
         if not is_root and is_lora_layer(module):
             vouched, unread = vouched or Vouched(Way.LORA), unread | {STRENGTHS}
         unread |= vouched.unread if vouched else frozenset()
+        unread = unread.union(self._stored.get(id(attributes), ()))
         skipped = _BOOKKEEPING | unread
         if "forward" in attributes and (is_root or vouched or is_own_forward(module, attributes["forward"])):
             skipped |= {"forward"}
@@ -211,6 +217,10 @@ class Snapshot:
             self.fingerprint.append((id(module), vouched))  # graphs hold the layer itself, and not only its weights
         if vouched and vouched.way is Way.CALL:  # its objects are its own bookkeeping
             unread |= {name for name in attributes.keys() - skipped if type(attributes[name]) not in PLAIN_TYPES}
+
+        stored_buffers = self._stored.get(id(attributes["_buffers"]), ())
+        if not vouched:
+            self.tables.append(Table(module, skipped.union(stored_buffers, ["training"])))
 
         hooks = () if is_root else HOOK_TABLES
         self._watch_table(attributes, copy := _copy_of(attributes, unread))
@@ -224,7 +234,7 @@ class Snapshot:
             self.watchlist.watch_size(table)
             moving = [name for name in table if vouched and vouched.moves(name) and table[name] is not None]
             self.fingerprint.extend((name, self.watchlist.watch_form(table, name)) for name in moving)
-            yield from self._items(table, [name for name in table if name not in moving], path)
+            yield from self._items(table, [name for name in table if name not in (*moving, *stored_buffers)], path)
 
     def _entries_in_class(self, kind: type) -> Iterator[_Entry]:
         self.fingerprint.append(id(kind))

@@ -35,13 +35,16 @@ def flatten(value: Any, objects: list[Any] | None = None) -> tuple[list[Tensor],
     return [tensor for _, tensor in tensors.values()], outline
 
 
-def flatten_call(args: tuple[Any, ...], kwargs: dict[str, Any], objects: list[Any]) -> tuple[list[Tensor], Outline]:
-    """For an outline that is only compared. It has fewer levels than that of the pair."""
+def flatten_call(
+    args: tuple[Any, ...], kwargs: dict[str, Any], objects: list[Any], stored: Sequence[Any] = ()
+) -> tuple[list[Tensor], Outline]:
+    """For an outline that is only compared. It has fewer levels than the pair's, and ends in those of `stored`."""
     tensors: dict[int, tuple[int, Tensor]] = {}
     outlines = [_outline(each, tensors, objects, 0) for each in (*args, *kwargs.values())]
+    last = [_outline(each, tensors, objects, 0) for each in stored] if stored else ()
     # Other code may have left attributes on a tensor, for the model's own to read.
     outlines += [(at, _outline(vars(x), tensors, objects, 0)) for at, x in list(tensors.values()) if x.__dict__]
-    return [tensor for _, tensor in tensors.values()], (*kwargs, *outlines)
+    return [tensor for _, tensor in tensors.values()], (*kwargs, *outlines, *last)
 
 
 def _outline(value: Any, tensors: dict[int, tuple[int, Tensor]], objects: list[Any] | None, depth: int) -> Outline:

@@ -15,13 +15,14 @@ from torch import Tensor, nn
 
 from ..cache import machine
 from ..cache.store import make_key
-from ..capture.edits import CHANGES_ITS_ARGUMENTS, Containers, Edits
+from ..capture.edits import CHANGES_ITS_ARGUMENTS, Edits
 from ..capture.footprints import lies_apart
 from ..capture.guards import Guards, refuse_gradients
 from ..capture.layers import LayerRecorder
 from ..capture.low_rank import LoraCollector
 from ..capture.observer import Observer
 from ..capture.record import Recorder
+from ..capture.stored import AttributesBefore, Store, undone
 from ..capture.structure import flatten, flatten_call, layouts_of, rebuild
 from ..capture.transcript import RecordedPiece
 from ..graph.ambient import Ambient
@@ -31,29 +32,35 @@ from .breaks import Cutter, fill
 from .compile import PieceCompiler
 from .executable import Binding, Executable
 from .job import Job
-from .refusals import WRITES_STATE, WritesState
+from .refusals import WRITES_STATE, Settling, WritesState
 from .resuming import Resumer
 from .routes import Halt, Piece, RegionCall, Route, Scope
 
 
 class _Thread(threading.local):
     has_eager_regions = False  # they pass their calls through, as within a recording
+    recording: "Recording | None" = None
 
 
 thread = _Thread()
+_STREAMS = "it runs its blocks on one part of a video after another, so one graph would grow with the video"
 
 
 class Recording:
-    """Of one call of a region. `on_foreign` hears of code that must not be recorded, once the recorder is off."""
+    """Of one call of a region. `on_foreign` hears why the region must be divided, once the recorder is off.
+
+    It gets the frame of the code that must not be recorded, or None where the model's own code is the cause.
+    """
 
     def __init__(
-        self, job: Job, guards: Guards, call: RegionCall, kind: str, on_foreign: Callable[[str, FrameType], None]
+        self, job: Job, guards: Guards, call: RegionCall, kind: str, on_foreign: Callable[[str, FrameType | None], None]
     ) -> None:
         """`kind` names the model's class. It only keeps memos small, and finds no graph."""
         self.has_new_numbers = False
         self._job, self._guards, self._call, self._on_foreign = job, guards, call, on_foreign
         self._executables: list[Executable] = []
-        self._containers = Containers(call.args, call.kwargs)
+        self._containers, self._attributes = call.containers(), AttributesBefore(guards.snapshot.tables)
+        self._blocks_entered: set[nn.Module] = set()
         self._known_modules = len(guards.snapshot.modules)
         self._reachable: list[Tensor] = []
         device = next((each.device for each in call.inputs if not each.is_cpu), torch.device("cpu"))
@@ -77,6 +84,21 @@ class Recording:
         """Whether some of the model's arithmetic was done eagerly."""
         return self._recorder.deferral.has_computed
 
+    @property
+    def call(self) -> RegionCall:
+        """With the attributes that it turned out to store."""
+        return self._call
+
+    def enter_block(self, block: nn.Module) -> None:
+        """A whole model that comes back to a block with its own cached tensors is a loop over frames."""
+        if block in self._blocks_entered and self._call.scope is Scope.MODEL and not self._resumer:
+            with self._observer.looking_away():
+                stores = self._recorder.unheard(self._attributes.stores, block.modules())
+                if any(each.has_tensors for each in stores):
+                    self._guards.expect(self._recorder.unheard(self._attributes.stores))
+                    self._give_way(_STREAMS, None)
+        self._blocks_entered.add(block)
+
     def resume(self, halt: Halt, refusal: Ineligible | None) -> None:
         self._recorder.deferral.learned.update(halt.layouts)
         self._recorder.deferral.use_what_was_learned()
@@ -89,7 +111,7 @@ class Recording:
         try:
             try:
                 gc.disable()  # or the observer would take other people's finalisers for patches
-                thread.has_eager_regions = True
+                thread.has_eager_regions, thread.recording = True, self
                 self._layers.start()
                 self._recorder.start()
                 self._observer.start()
@@ -113,6 +135,8 @@ class Recording:
 
     def finish(self, recorded: Any) -> tuple[Route, Any]:
         """The new pieces, and the call's result. Raises Ineligible where eager should answer."""
+        if stores := self._attributes.stores():
+            self._count_as_arguments(stores)
         call, recorder, settings = self._call, self._recorder, self._job.settings
         if self._guards.written_to():
             raise WritesState(str(recorder.refusal or WRITES_STATE))
@@ -122,8 +146,8 @@ class Recording:
         self._guards.refuse_patches(self._known_modules)  # the code may have led to more modules
         self._guards.refuse_unrecordable(call.inputs)
         self._guards.watch_strengths(self._loras.layers_to_pin())
-        self._containers.refuse_in(recorded)
-        results, outline = flatten((recorded, edits := self._edits()))
+        self._containers.refuse_in(recorded, edits := self._edits())
+        results, outline = flatten((recorded, edits))
         if flatten(rebuild(outline, results))[1] != outline:
             raise Ineligible("its result cannot be put together again from its parts")
         if any(vars(each) and recorder.slots.find(each) not in range(len(call.inputs)) for each in results):
@@ -151,22 +175,39 @@ class Recording:
         self._observer.stop()
         self._recorder.stop()
         self._layers.stop()
-        thread.has_eager_regions = False
+        thread.has_eager_regions, thread.recording = False, None
         if self._collects_garbage:
             gc.enable()
 
-    def _give_way(self, cause: str, frame: FrameType) -> None:
+    def _give_way(self, cause: str, frame: FrameType | None) -> None:
         """The code in this frame finds real values, and nothing of the recording."""
         self._recorder.refuse(cause)
         self._stop()
         self._on_foreign(cause, frame)
+
+    def _count_as_arguments(self, stores: list[Store]) -> None:
+        """From now on. This recording stands too, unless it has taken their old tensors for weights."""
+        guards, call = self._guards, self._call
+        # A whole model takes long to compile, and many only set something up on their first call.
+        if call.scope is Scope.MODEL and not guards.have_been_set_before(stores):
+            raise Settling(WRITES_STATE)
+        with undone(stores):
+            if guards.written_to():
+                raise WritesState(str(self._recorder.refusal or WRITES_STATE))
+            guards.expect(stores)
+            weights, attributes = guards.snapshot.watchlist.tensor_ids, guards.leave_stores_alone()
+            tensors, outline = flatten_call((), {}, [], [each.box() for each in attributes])
+            if tensors or guards.snapshot.watchlist.tensor_ids != weights or self._resumer:
+                raise Settling(WRITES_STATE)
+            self._containers.add_stored(attributes)
+        self._call = call._replace(outline=(*call.outline, *outline), stored=guards.stored)
 
     def _edits(self) -> Edits:
         """To the containers among the arguments. Any other change to those is refused."""
         call, edits = self._call, self._containers.edits(may_drop_tensors=self._call.scope is not Scope.MODEL)
         self._containers.undo(edits)
         try:
-            inputs, outline = flatten_call(call.args, call.kwargs, [])
+            inputs, outline = flatten_call(call.args, call.kwargs, [], [each.box() for each in call.stored])
         finally:
             self._containers.apply(edits)
         if outline != call.outline or not all(map(operator.is_, inputs, call.inputs)):
@@ -174,9 +215,11 @@ class Recording:
         return edits
 
     def _lies_apart(self, slot: int) -> bool:
-        reachable = self._guards.snapshot.watchlist.tensors()
+        inputs, reachable = self._call.inputs, self._guards.snapshot.watchlist.tensors()
+        if inputs[slot].is_cpu and not all(each.is_cpu for each in inputs):
+            return False  # such as a buffer for a GPU's finished frames, which a graph would copy on the CPU
         weights = [each for each in reachable if type(each) in (Tensor, nn.Parameter) and each.layout == torch.strided]
-        return lies_apart(self._call.inputs[slot], [*self._call.inputs, *weights])
+        return lies_apart(inputs[slot], [*inputs, *weights])
 
     def _weight_slot(self, tensor: Tensor) -> int | None:
         return self._guards.snapshot.watchlist.slot_of(tensor)

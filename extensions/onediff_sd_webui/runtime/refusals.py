@@ -11,6 +11,10 @@ class WritesState(Unsettled):
     """The recorded call changed what its region's other recordings rest on."""
 
 
+class Settling(WritesState):
+    """A later recording can hold the values that this call stored."""
+
+
 class NotFinite(Unsettled):
     """It says nothing about the next call whose inputs are sound."""
 

@@ -11,7 +11,6 @@ from typing import Any
 from torch import nn
 
 from ..cache.measurements import timed
-from ..capture.edits import Containers
 from ..capture.forwards import StandIn
 from ..capture.patches import Patched, PatchFinder
 from ..graph.ambient import is_traced_by_dynamo
@@ -54,6 +53,8 @@ class Region(StandIn):
         if (copy := self.shallow_copy_in(sys._getframe(1))) is not None:
             return type(copy).forward(copy, *args, **kwargs)
         job = self.job
+        if thread.has_eager_regions and thread.recording is not None and self.scope is Scope.BLOCK:
+            thread.recording.enter_block(self.module)  # type: ignore[arg-type]
         if job is None or thread.has_eager_regions:
             return self.__wrapped__(*args, **kwargs)
         if not job.settings.modes or (director := getattr(job.memory.between_steps, "director", None)) is None:
@@ -185,11 +186,11 @@ class Region(StandIn):
 @contextlib.contextmanager
 def _undone(route: Route, call: RegionCall) -> Iterator[None]:
     """Afterwards the call's arguments are as they were, so that the route changes them only once."""
-    containers = Containers(call.args, call.kwargs)
+    containers = call.containers()
     before = {slot: call.inputs[slot].clone() for slot in route.first.handover.written}
     try:
         yield
     finally:
-        containers.undo_all()
+        containers.undo()
         for slot, values in before.items():
             call.inputs[slot].copy_(values)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn.modules import module as module_globals
 
-from ..capture.edits import Containers
 from ..capture.forwards import StandIn, is_own_forward
 from ..capture.guards import Guards, refuse_gradients
 from ..capture.observer import innermost_layer
@@ -26,7 +25,7 @@ from .backoff import Backoff
 from .job import Job
 from .outcomes import MAX_NEVER_REUSED, Outcome, Outcomes, Signature
 from .recording import Recording
-from .refusals import NOT_FINITE, WRITES_STATE, NotFinite, WritesState, as_refusal
+from .refusals import NOT_FINITE, WRITES_STATE, NotFinite, Settling, WritesState, as_refusal
 from .routes import Halt, RegionCall, Route, Scope
 
 MAX_UNUSED_BRANCHES = 8  # as when a step's number is read
@@ -52,11 +51,14 @@ class Router:
         self.name, self._stand_in, self._patches = name, stand_in, patches
         self._changes_seen = 0
         self._met_a_nan = False
+        self._own_division: str | None = None  # why the model's own code divides it, for all kinds of call
 
     def look_up(self, job: Job, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Found:
         """Run the guards."""
         if self.backoff.calls_left:
             self.backoff.pass_a_call()
+        if self._own_division:
+            raise Patched(self._own_division)
         if another_tracer_is_active():
             raise Ineligible("a tracer or another torch mode is active")
         if module_globals._global_forward_hooks or module_globals._global_forward_pre_hooks:
@@ -70,13 +72,13 @@ class Router:
             self.backoff.strike(Ineligible("its attributes keep changing from call to call"), 1, guards.reading)
         args, kwargs = without_unused(self._stand_in.__wrapped__, *given)
         objects: list[Any] = []
-        inputs, outline = flatten_call(args, kwargs, objects)
+        inputs, outline = flatten_call(args, kwargs, objects, guards.stored and [x.box() for x in guards.stored])
         if objects:
             guards.watch_arguments(objects)
         refuse_gradients(inputs, reachable)
         ambient = *autocast_state().items(), torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         signature = Signature((token, job.choices, layouts_of(inputs), ambient, torch.get_default_dtype()), outline)
-        call = RegionCall(self.name, scope, args, kwargs, outline, inputs, objects)
+        call = RegionCall(self.name, scope, args, kwargs, outline, inputs, objects, guards.stored)
         outcome = self.outcomes.find(job, signature)
         if (
             type(outcome) is Route
@@ -85,6 +87,9 @@ class Router:
         ):
             self.backoff.strike(Ineligible("its thread, or what its tensors share or require, keeps changing"))
             outcome = None
+        if outcome is None and guards.leave_stores_alone():
+            self.outcomes.drop_all()
+            return self.look_up(job, scope, *given)
         return Found(
             call, signature, reachable, outcome or self._refusal_before_recording(job, guards, signature, call)
         )
@@ -112,7 +117,7 @@ class Router:
         assert self.guards is not None
         divisions: list[Patched] = []
 
-        def on_foreign(cause: str, frame: FrameType) -> None:
+        def on_foreign(cause: str, frame: FrameType | None) -> None:
             divisions.append(self._division_for(found, cause, frame))
             divide(divisions[0])
 
@@ -127,7 +132,12 @@ class Router:
             if divisions:
                 return recording.eager_result(recorded)
             try:
-                route, result = recording.finish(recorded)
+                try:
+                    route, result = recording.finish(recorded)
+                finally:
+                    if len(self.guards.stored) != len(found.call.stored):  # which all signatures must now include
+                        self.outcomes.drop_all()
+                        found = found._replace(signature=found.signature._replace(arguments=recording.call.outline))
             except Exception as error:
                 self._note_refusal(job, found.signature, as_refusal(error))
                 return recording.eager_result(recorded)
@@ -141,8 +151,11 @@ class Router:
             self._keep(job, found, recording, route)
         return result
 
-    def _division_for(self, found: Found, cause: str, frame: FrameType) -> Patched:
-        """A recording has met this foreign code."""
+    def _division_for(self, found: Found, cause: str, frame: FrameType | None) -> Patched:
+        """A recording has met the foreign code in this frame, or else a reason in the model's own."""
+        if frame is None:
+            self._own_division = cause
+            return Patched(cause)
         layer = innermost_layer(frame, Recording.run.__code__) or self._stand_in.module
         paths = (path for path, each in self.guards.snapshot.modules if each is layer)  # type: ignore[union-attr]
         division = Patched(cause, {next(paths, ""): cause})
@@ -157,6 +170,7 @@ class Router:
             count("extra_calls")
         # A GPU takes less time for a step than Python does for a recording.
         was_costly = recording.has_computed or not all(each.is_cpu for each in found.call.inputs)
+        was_costly |= bool(recording.call.stored) and recording.has_new_numbers  # such as a count of its calls
         if recording.has_new_numbers and not was_costly:
             self.backoff.end()
             self.outcomes.forgive()
@@ -164,7 +178,7 @@ class Router:
 
     def _note_refusal(self, job: Job, signature: Signature, refusal: Ineligible) -> None:
         # Many models set something up on their first call, which is not worth a notice.
-        is_settling = str(refusal) == WRITES_STATE and not self.backoff.strikes
+        is_settling = isinstance(refusal, Settling) or (str(refusal) == WRITES_STATE and not self.backoff.strikes)
         if isinstance(refusal, NotFinite):
             self._met_a_nan = True
         elif isinstance(refusal, WritesState):
@@ -172,7 +186,7 @@ class Router:
             self.backoff.strike(refusal, 3, self.guards.reading)  # type: ignore[union-attr]
         elif isinstance(refusal, Unsettled):
             self.backoff.strike(refusal, 3)
-        elif not isinstance(refusal, Patched):  # which the next call finds before it records
+        elif not (isinstance(refusal, Patched) and refusal.persists):  # which the next call finds before it records
             self.outcomes.add(signature, refusal, was_costly=True)
         job.count_eager_call(self.name, refusal, quietly=is_settling or isinstance(refusal, Patched))
 
@@ -198,7 +212,7 @@ class Router:
             if call.scope is Scope.MODEL and job.skips_steps and guards.calls_the_host:
                 raise Patched("its layers are fetched, so only whole blocks can be skipped")
             if call.scope is Scope.MODEL and not call.objects and any(x.edits_arguments for x in self.outcomes.routes):
-                Containers(call.args, call.kwargs).refuse_tensors()  # since even its recording would hold them
+                call.containers().refuse_large_tensors()  # since even its recording would hold them
         except Ineligible as refusal:
             self.outcomes.add(signature, reason := as_refusal(refusal))
             return reason

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..capture.assumptions import Assumptions
 from ..capture.edits import Containers
+from ..capture.stored import Attribute
 from ..capture.structure import Outline, flatten, layouts_of, rebuild
 from ..capture.values import Handover
 from ..graph.ambient import Ambient
@@ -39,6 +40,10 @@ class RegionCall(NamedTuple):
     outline: Outline
     inputs: list[Tensor]
     objects: list[Any]
+    stored: tuple[Attribute, ...]  # whose values are part of the outline and the inputs
+
+    def containers(self) -> Containers:
+        return Containers(self.args, self.kwargs, self.stored)
 
 
 class Answer(NamedTuple):
@@ -99,7 +104,7 @@ class Piece:
     def answer(self, call: RegionCall, slots: Mapping[int, Tensor]) -> Any:
         tensors = [slots[slot] for slot in self.result_slots]
         if self.edits:
-            Containers(call.args, call.kwargs).apply(rebuild(self.edits, tensors))
+            call.containers().apply(rebuild(self.edits, tensors))
         return rebuild(self.result, tensors)
 
 
@@ -141,7 +146,7 @@ class Route:
         piece, slots, halt = self.first, dict(enumerate(call.inputs)), None
         passed: list[tuple[Piece, Any]] = []
         if self.edits_arguments:
-            Containers(call.args, call.kwargs).refuse_twins()
+            call.containers().refuse_twins()
         while True:
             try:
                 inputs = [*map(slots.__getitem__, piece.inputs), *piece.numbers]

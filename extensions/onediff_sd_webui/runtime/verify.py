@@ -1,17 +1,18 @@
 """Compares a graph's first result with eager's."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, fx
 
 from ..graph.nodes import Ineligible, Spec
-from ..kernels.accuracy import relative_error
 from .refusals import Inexact
 
 # Relative error. Each is several times what rounding alone gives in a whole UNet.
 _TOLERANCES = {torch.bfloat16: 6e-2, torch.float16: 1e-2, torch.float32: 1e-4, torch.float64: 1e-9}
 _IN_8_BITS = 1e-1
+_PART = 1 << 22  # elements
 
 
 def tolerance_for(graph: fx.Graph, rounds_to_8_bits: bool = False) -> float:
@@ -35,6 +36,17 @@ def verify(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: floa
         if Spec.of(got) != Spec.of(wanted):
             raise Ineligible(f"its graph gave {Spec.of(got)} where eager gave {Spec.of(wanted)}")
         is_inexact = wanted.is_floating_point() or wanted.is_complex()
-        wide, allowed = torch.promote_types(wanted.dtype, torch.float64), tolerance if is_inexact else 0.0
-        if (error := relative_error(got.cpu().to(wide), wanted.cpu().to(wide))) > allowed:
+        allowed = tolerance if is_inexact else 0.0
+        if (error := _error_in_parts(got, wanted)) > allowed:
             raise Inexact(f"its graph's result differed from eager's by {error:.1e} (limit {allowed:.0e})")
+
+
+def _error_in_parts(got: Tensor, wanted: Tensor) -> float:
+    """In fp64, in which a video's activations would take gigabytes at once."""
+    wide = torch.promote_types(wanted.dtype, torch.float64)
+    device = wanted.device if wanted.is_cuda else torch.device("cpu")  # not every other device has fp64
+    error = size = 0.0
+    for parts in zip(got.flatten().split(_PART), wanted.flatten().split(_PART), strict=True):
+        own, eagers = (each.to(device).to(wide) for each in parts)
+        error, size = math.hypot(error, (own - eagers).norm()), math.hypot(size, eagers.norm())
+    return 0.0 if error == 0 else error / size if size and math.isfinite(error) else math.inf

@@ -9,7 +9,6 @@ Each figure is the median over rounds in which the contenders take turns.
 import argparse
 import os
 import statistics
-
 import time
 from pathlib import Path
 
@@ -52,7 +51,10 @@ def step_seconds(part, name, loads, engine, rounds, dtype):
     contenders, cards = [], {}
     for load in loads:
         with machine(load, logs=False) as cards[load]:
-            contenders += [(load, own := build(model, load, getattr(torch, dtype))), (load, sped_up(own, engine=engine))]
+            contenders += [
+                (load, own := build(model, load, getattr(torch, dtype))),
+                (load, sped_up(own, engine=engine)),
+            ]
     for _ in range(2):
         for each in contenders:
             seconds(*each)
@@ -85,7 +87,9 @@ def main():
     loads = [options.load, *["plain"] * (options.part == "gain")]
     for name in options.models:
         inside = Inside.of(Path(os.environ["ONEDIFF_TEST_COMFYUI"]))
-        (own, ours), *plain = inside("overhead.step_seconds", options.part, name, loads, engine, options.rounds, options.dtype)
+        (own, ours), *plain = inside(
+            "overhead.step_seconds", options.part, name, loads, engine, options.rounds, options.dtype
+        )
         inside.close()
         line = f"{name}, {options.load}: {statistics.median(own) * 1e3:.1f} ms alone, {statistics.median(ours) * 1e3:.1f} ms with us"
         if plain:
