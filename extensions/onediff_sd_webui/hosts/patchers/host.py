@@ -98,7 +98,8 @@ class PatchedModels(Host):
             ours = min(in_torch, bytes_held()) if torch.device(dev or self.device()).type == "cuda" else 0
             return (total - ours, in_torch - ours) if torch_free_too else total - ours
 
-        return wrapped(manager, "get_free_memory", less_ours)
+        is_known = list(inspect.signature(manager.get_free_memory).parameters) == ["dev", "torch_free_too"]
+        return wrapped(manager, "get_free_memory", less_ours) if is_known else contextlib.nullcontext()
 
 
 def with_noise_of(model_sampling: Any, sampling: Sampling) -> Sampling:

@@ -166,3 +166,13 @@ def test_a_model_that_others_run_is_left_untouched(file, kept, words, adapter, w
     webui.modules.sd_models.model_data.sd_model = SimpleNamespace(forge_objects=patchers)
     with pytest.raises(Ineligible, match=words):
         adapter.unet()
+
+
+def test_the_host_is_told_of_our_memory_only_through_the_function_that_we_know(adapter):
+    manager = neo("memory_management")
+    manager.get_free_memory = lambda dev=None, torch_free_too=False: (9, 5) if torch_free_too else 9
+    with adapter.told_of_memory(lambda: 2):
+        assert (manager.get_free_memory("cuda"), manager.get_free_memory("cpu")) == (7, 9)
+    manager.get_free_memory = lambda dev=None, use_cache=False: "a fork's own answer"
+    with adapter.told_of_memory(lambda: 2):
+        assert manager.get_free_memory("cuda", use_cache=True) == "a fork's own answer"

@@ -7,6 +7,7 @@ A case is a model as `narrow_models.build` takes it, and then how it is loaded: 
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import json
 import sys
@@ -124,6 +125,28 @@ def error(actual, expected):
     return float((actual - expected).norm() / expected.norm())
 
 
+def outcome(compiled, settings, call):
+    """The host's own result, and what happened in a job."""
+    compiled.host.weights_may_have_changed()
+    compiled.host.settle_weights(compiled.module)
+    before = dataclasses.asdict(stats())
+    with compiled.job(settings) as report:  # first, so that it meets the layers as the host has left them
+        actual = call()
+    counted = {key: each - before[key] for key, each in vars(stats()).items() if isinstance(each, int)}
+    expected, called = call(), {layer for layer, cause in report.patched.items() if cause == PACKED}
+    outside = {"called": sorted(called), "breaks": sorted({*report.breaks, *report.left_out} - called)}
+    return expected, {**counted, **outside, "error": error(actual, expected), "notices": [*report.notices.values()]}
+
+
+def decode_videos():
+    """Forge Neo's video VAE, on ever more frames."""
+    vae = importlib.import_module("backend.nn.wan_vae").WanVAE(base_dim=16, temporal_downsample=[False, True, True])
+    vae.load_state_dict(narrow_models.seeded({key: each.shape for key, each in vae.state_dict().items()}))
+    compiled, settings = CompiledModel(vae.eval().decoder, running_fork(), "VAE"), Settings(Graphs(CACHE), "replay")
+    videos = (torch.randn(1, 4, frames, 8, 8) for frames in (4, 8))
+    return [outcome(compiled, settings, functools.partial(vae.decode, latents))[1] for latents in videos]
+
+
 def run(host, case):
     """What happened in each job. A case with a LoRA has four: with it, at another strength, without it, and with it."""
     wish, *how = case.split(", ")
@@ -135,17 +158,8 @@ def run(host, case):
     jobs, earlier = [], None
     for strength in (0.5, 0.25, 0, 0.5) if "lora" in case else (0, 0):
         with host.loaded(holder, lora, strength, how):
-            compiled.host.weights_may_have_changed()
-            compiled.host.settle_weights(model)
-            before = dataclasses.asdict(stats())
-            with compiled.job(settings) as report:  # first, so that it meets the layers as the host has left them
-                actual = sample(model, name, dtype)
-            counted = {key: each - before[key] for key, each in vars(stats()).items() if isinstance(each, int)}
-            expected = sample(model, name, dtype)
-        called = {layer for layer, cause in report.patched.items() if cause == PACKED}
-        outside = {"called": sorted(called), "breaks": sorted({*report.breaks, *report.left_out} - called)}
-        job = {"error": error(actual, expected), "change": None if earlier is None else error(earlier, expected)}
-        jobs.append({**counted, **job, **outside, "notices": list(report.notices.values())})
+            expected, job = outcome(compiled, settings, functools.partial(sample, model, name, dtype))
+        jobs.append({**job, "change": None if earlier is None else error(earlier, expected)})
         earlier = expected
     return jobs
 
@@ -155,7 +169,7 @@ def main():
     for case in CASES:
         try:
             with torch.inference_mode():
-                results[case] = run(host, case)
+                results[case] = decode_videos() if case == "video vae" else run(host, case)
         except Exception:
             results[case] = traceback.format_exc()
     RESULTS.write_text(json.dumps(results))

@@ -25,6 +25,7 @@ IN_NEO = [
     for name in ("chroma", "wan", "qwen", "z-image")
     for how in ("", " in fp8, offloaded, online lora", " in gguf, online lora")
 ]
+VIDEO_VAE = "video vae"
 # It keeps values that it derives from weights, and those must follow a LoRA.
 ON_NATIVE = ["unet, offloaded, lora, native", "unet in fp8, offloaded, online lora, native"]
 CASES = [*IN_ALL, *IN_FORGE, *IN_NEO, *(pytest.param(each, marks=pytest.mark.native) for each in ON_NATIVE)]
@@ -33,7 +34,9 @@ CASES = [*IN_ALL, *IN_FORGE, *IN_NEO, *(pytest.param(each, marks=pytest.mark.nat
 def cases_for(folder):
     if is_reforge(folder):
         return [*IN_ALL, ON_NATIVE[0]]
-    return [*IN_ALL, *IN_FORGE, *(IN_NEO if is_neo(folder) else ()), *ON_NATIVE] if is_forge(folder) else []
+    return (
+        [*IN_ALL, *IN_FORGE, *([*IN_NEO, VIDEO_VAE] if is_neo(folder) else ()), *ON_NATIVE] if is_forge(folder) else []
+    )
 
 
 @pytest.fixture(scope="module")
@@ -49,12 +52,16 @@ def results(folder, tmp_path_factory, request):
     return json.loads(file.read_text())
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_each_block_is_one_graph_and_no_lora_is_lost(case, results, folder):
+def jobs_of(case, results):
     if case not in results:
         pytest.skip("this fork does not load models so")
-    jobs, tolerance = results[case], 2e-2 if "bf16" in case else 1e-4
-    assert isinstance(jobs, list), jobs
+    assert isinstance(results[case], list), results[case]
+    return results[case]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_block_is_one_graph_and_no_lora_is_lost(case, results, folder):
+    jobs, tolerance = jobs_of(case, results), 2e-2 if "bf16" in case else 1e-4
     for job in jobs:
         assert (job["error"] < tolerance, job["eager_calls"], job["breaks"]) == (True, 0, []), job
         # reForge's layers for scaled fp8 may multiply in fp8, so the graph calls them.
@@ -63,3 +70,11 @@ def test_each_block_is_one_graph_and_no_lora_is_lost(case, results, folder):
     assert jobs[1]["recordings"] == jobs[-1]["compiles"] == 0
     if "lora" in case:
         assert min(job["change"] for job in jobs[1:]) > 5 * tolerance
+
+
+@pytest.mark.parametrize("case", [VIDEO_VAE])
+def test_more_frames_compile_nothing(case, results):
+    short, long = jobs_of(case, results)
+    assert max(short["error"], long["error"]) < 1e-4
+    assert [(job["graph_calls"], job["eager_calls"]) for job in (short, long)] == [(4, 0), (8, 0)]
+    assert (short["compiles"], long["compiles"]) == (3, 0)
