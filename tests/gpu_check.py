@@ -1,6 +1,8 @@
 """Tests and measures a GPU, the most valuable first, and writes a JSON report after each stage. It installs nothing."""
 
 import argparse
+import collections
+import importlib.util
 import json
 import os
 import shutil
@@ -14,6 +16,12 @@ from xml.etree import ElementTree
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 SECONDS_IN_ALL, SECONDS_IF_QUICK, SECONDS_WORTH_A_START = 580, 175, 20
+PASSED, FAILED, NOT_RUN, INCOMPLETE = "passed", "failed", "not run", "incomplete"
+LONGEST_MESSAGE = 200  # letters, so that the report fits in a bug report
+OUR_EXACT_ENGINES, LARGEST_ERROR = ("native", "replay"), 3e-2
+LOOK = """import filelock, platform, psutil, pytest, torch
+torch.cuda.is_available() or exit("torch finds no NVIDIA GPU")
+print(torch.cuda.get_device_name(), "torch " + torch.__version__, platform.system(), sep=", ")"""
 
 
 class Tests(NamedTuple):
@@ -27,6 +35,10 @@ class Race(NamedTuple):
     work: str
     contenders: tuple
 
+    @property
+    def name(self):
+        return f"{self.work} on {' and '.join(self.contenders)}"
+
 
 FIRST = "TestKernels or TestFastMath or TestAttention"
 QUICK = [Tests("kernels, fast math and attention", FIRST), Race("sd15", ("native",))]
@@ -36,6 +48,7 @@ REQUIRED = [
     Tests("captures under cudaMallocAsync", "TestCaptures", (("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync"),)),
     Race("sdxl", ("native", "fast-math")),
     Race("vae", ("native",)),
+    Race("flux", ("native",)),
 ]
 # These get what time is left, and only a failed test among them fails the check.
 FURTHER = [
@@ -66,32 +79,65 @@ def run(command, seconds, scratch, environment=()):
         return None
 
 
+def not_run(why):
+    return {"outcome": NOT_RUN, "why": why}
+
+
 def run_tests(stage, seconds, scratch):
     if stage.launcher and not shutil.which(stage.launcher[0]):
-        return {"tests": stage.name, "ok": None, "failure": f"{stage.launcher[0]} is not on the PATH"}
+        return not_run(f"{stage.launcher[0]} is not on the PATH")
     results = scratch / f"{stage.name}.xml"
     pytest = [sys.executable, "-m", "pytest", "-q", "tests/test_gpu.py", "-k", stage.selection, f"--junitxml={results}"]
     done = run([*stage.launcher, *pytest], seconds, scratch, stage.environment)
     if done is None:
-        return {"tests": stage.name, "ok": None, "failure": "the time ran out"}
+        return not_run("the time ran out")
     print(done.stdout, flush=True)
-    outcomes = {}
+    passed, failures, skips = 0, {}, collections.Counter()
     for case in ElementTree.parse(results).iter("testcase") if results.exists() else ():
         news = next((each for each in case if each.tag in ("failure", "error", "skipped")), None)
-        outcomes[case.get("name")] = "passed" if news is None else f"{news.tag}: {news.get('message')}"
-    ok = False if done.returncode else "passed" in outcomes.values() or None
-    return {"tests": stage.name, "ok": ok, "outcomes": outcomes}
+        if news is None:
+            passed += 1
+        elif news.tag == "skipped":
+            skips[news.get("message")] += 1
+        else:
+            failures[case.get("name")] = news.get("message", "")[:LONGEST_MESSAGE]
+    outcome = FAILED if done.returncode else PASSED if passed else NOT_RUN
+    return {"outcome": outcome, "passed": passed, "failed": failures, "skipped": skips}
 
 
 def run_race(stage, seconds, scratch, flags):
+    if not importlib.util.find_spec("diffusers"):
+        return not_run("diffusers is not installed")
     bench = [sys.executable, "-m", "onediff_sd_webui", "bench", "--json", "--no-restart", "--work", stage.work]
     done = run([*bench, "--contenders", *stage.contenders, *flags], seconds, scratch)
-    if done is None or done.returncode:
-        failure = "the time ran out" if done is None else f"the benchmark ended with status {done.returncode}"
-        return {"work": stage.work, "ok": None, "failure": failure}
-    figures = json.loads(done.stdout)
-    race = figures["works"][0]
-    return {"ok": "failure" not in race["contenders"][stage.contenders[0]] or None, "torch": figures["torch"], **race}
+    if done is None:
+        return not_run("the time ran out")
+    if done.returncode:
+        return {"outcome": FAILED, "why": f"the benchmark ended with status {done.returncode}"}
+    race = json.loads(done.stdout)["works"][0]
+    lines = {name: each.get("failure") or in_a_line(each) for name, each in race["contenders"].items()}
+    is_right = all(is_sound(race["contenders"][name]) for name in stage.contenders if name in OUR_EXACT_ENGINES)
+    return {"outcome": PASSED if is_right else FAILED, "work": race["title"], **lines}
+
+
+def is_sound(figures):
+    return "failure" not in figures and figures["error"] < LARGEST_ERROR and figures.get("follows_a_lora", True)
+
+
+def in_a_line(figures):
+    parts = [f"{1000 * figures['seconds']['median']:.1f} ms"]
+    if "speedup" in figures:
+        parts += [
+            "{median:.2f}x ({min:.2f} to {max:.2f})".format(**figures["speedup"]),
+            f"error {figures['error']:.0e}",
+        ]
+    return ", ".join([*parts, f"first call {figures['first_seconds']:.1f} s", f"{figures['peak_bytes'] >> 20} MiB"])
+
+
+def look_at_the_card():
+    """Whether the stages can run, and the card's name or what is missing."""
+    done = subprocess.run([sys.executable, "-c", LOOK], capture_output=True, text=True)
+    return not done.returncode, (done.stderr if done.returncode else done.stdout).strip().rpartition("\n")[2]
 
 
 def main(argv=None):
@@ -103,24 +149,30 @@ def main(argv=None):
     options, flags = parser.parse_known_args(argv)
     seconds = SECONDS_IF_QUICK if options.quick else SECONDS_IN_ALL
     deadline = time.monotonic() + (seconds if options.minutes is None else 60 * options.minutes)
-    if options.device != "cpu":
-        look = (
-            "import diffusers, psutil, pytest, torch; torch.cuda.is_available() or exit('torch finds no NVIDIA GPU.')"
-        )
-        if subprocess.run([sys.executable, "-c", look]).returncode:
-            return 1
-    required, results = QUICK if options.quick else REQUIRED, []
+    can_run, card = (True, "none") if options.device == "cpu" else look_at_the_card()
+    required = QUICK if options.quick else REQUIRED
+    stages = required if options.quick else (*required, *FURTHER)
+    results = {stage.name: not_run("it was not reached" if can_run else card) for stage in stages}
+
+    def write_report():
+        outcomes = [each["outcome"] for each in results.values()]
+        outcome = FAILED if FAILED in outcomes else INCOMPLETE if NOT_RUN in outcomes[: len(required)] else PASSED
+        report = {"ok": outcome == PASSED, "outcome": outcome, "card": card, "stages": results}
+        options.report.write_text(json.dumps(report, indent=1), encoding="utf-8")
+        return outcome
+
+    outcome = write_report()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        for stage in required if options.quick else (*required, *FURTHER):
-            given = stage, deadline - time.monotonic(), Path(scratch)
-            is_a_race = isinstance(stage, Race)
-            results.append(run_race(*given, ["--device", options.device, *flags]) if is_a_race else run_tests(*given))
-            print(f"{stage[0]}: {results[-1].get('failure', 'passed' if results[-1]['ok'] else 'not passed')}")
-            verdicts = [each["ok"] for each in results]
-            ok = verdicts[: len(required)] == [True] * len(required) and False not in verdicts
-            options.report.write_text(json.dumps({"ok": ok, "stages": results}, indent=2), encoding="utf-8")
-    print(f"{'Passed' if ok else 'Failed'}. The report is in {options.report}.")
-    return 0 if ok else 1
+        for stage in stages if can_run else ():
+            given, race_flags = (
+                (stage, deadline - time.monotonic(), Path(scratch)),
+                ["--device", options.device, *flags],
+            )
+            results[stage.name] = run_race(*given, race_flags) if isinstance(stage, Race) else run_tests(*given)
+            print(f"{stage.name}: {json.dumps(results[stage.name])}", flush=True)
+            outcome = write_report()
+    print(f"{outcome.capitalize() if can_run else f'Not run: {card}'}. The report is in {options.report}.")
+    return 0 if outcome == PASSED else 1
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The engines on a real GPU. Needs only the package's requirements, diffusers and pytest."""
+"""The engines on a real GPU. Needs only the package's requirements and pytest, and for most tests diffusers."""
 
 import concurrent.futures
 import copy
@@ -10,8 +10,9 @@ import pytest
 import torch
 from torch.nn import functional
 
+import helpers
 import onediff_sd_webui as od
-from helpers import by_engine, by_graph, counting, diffusers_unet, error, merge_a_lora, report_of, restart, unet_inputs
+from helpers import by_engine, by_graph, counting, error, merge_a_lora, report_of, restart, unet_inputs
 from onediff_sd_webui.cache.graphs import Graphs
 from onediff_sd_webui.engines import gpu_trials, toolchain
 from onediff_sd_webui.engines.native import gpu_builder, gpu_samples
@@ -26,7 +27,6 @@ from onediff_sd_webui.kernels.cuda.libraries import Library
 from onediff_sd_webui.modes.fast_math import trial as fast_trial
 from onediff_sd_webui.runtime.job import Settings
 from onediff_sd_webui.runtime.model import CompiledModel
-from onediff_sd_webui.samples.full_size import Part
 
 pytestmark = pytest.mark.gpu
 TOLERANCE = 1e-2
@@ -37,6 +37,11 @@ CARD = torch.device("cuda", 0)
 def every_capture_repays_itself(monkeypatch):
     """Or the card's speed would decide."""
     monkeypatch.setattr(cuda_graphs.CapturedRoutine, "_repays", lambda *_: True)
+
+
+def diffusers_unet(**layout):
+    pytest.importorskip("diffusers")
+    return helpers.diffusers_unet(**layout)
 
 
 def on_gpu(*size):
@@ -150,6 +155,21 @@ class TestCaptures:
                 assert error(by_graph(compiled, latents, timestep, text).sample, expected) < TOLERANCE
         assert moved.captures == 1
 
+    def test_dropping_one_of_two_captures_leaves_the_other_whole(self):
+        """Long sums with few results make cuBLAS use its workspace."""
+        layers = [torch.nn.Linear(32768, 640).cuda().bfloat16() for _ in range(2)]
+        x = torch.randn(640, 32768, device="cuda").bfloat16()
+        kept, dropped = (od.compile(each.forward, backend="replay") for each in layers)
+        with counting() as moved:
+            for compiled in [kept, dropped] * 4:
+                by_graph(compiled, x)
+            del compiled, dropped
+            gc.collect()
+            torch.cuda.empty_cache()
+            bystanders = [torch.ones(1 << 20, device="cuda") for _ in range(64)]
+            assert error(by_graph(kept, x), layers[0](x)) < TOLERANCE
+        assert moved.captures == 2 and all(each.eq(1).all() for each in bystanders)
+
     def test_all_still_works_after_a_spoiled_capture(self):
         device = CudaDevice(torch.device("cuda", 0))
         with pytest.raises(RuntimeError):
@@ -166,6 +186,57 @@ class TestCaptures:
         held = before - torch.cuda.mem_get_info()[0]
         ENGINES.free_memory()
         assert before - torch.cuda.mem_get_info()[0] < held / 2
+
+
+class TestTransformers:
+    @staticmethod
+    def run(compiled, eager, steps=6):
+        with counting() as moved:
+            for step in range(steps):
+                inputs = [each.cuda().bfloat16() for each in eager.inputs(256, step)]
+                assert error(compiled(*inputs), eager(*inputs)) < 2 * TOLERANCE
+        assert moved.graph_calls >= 3 * steps and moved.eager_calls == 0, od.stats().notices[-3:]
+        assert report_of(compiled.model).engines == {"native"}
+        return moved
+
+    @pytest.fixture
+    def fluxes(self):
+        eager = full_size("flux", torch.bfloat16, depth=1)
+        return copy.deepcopy(eager), eager
+
+    def test_flux_is_right_in_bf16_and_follows_a_lora(self, fluxes):
+        od.compile(fluxes[0].model)
+        assert self.run(*fluxes).captures
+        for each in fluxes:
+            each.merge_a_lora()
+        assert self.run(*fluxes).recordings == 0
+
+    def test_weights_in_fp8(self, fluxes):
+        for each in fluxes:
+            each.model.enable_layerwise_casting(torch.float8_e4m3fn, torch.bfloat16)
+        od.compile(fluxes[0].model)
+        self.run(*fluxes)
+
+    @pytest.mark.parametrize("use_stream", [False, True])
+    def test_weights_that_are_fetched_layer_by_layer(self, use_stream, fluxes):
+        fluxes[0].cpu().model.enable_group_offload(CARD, offload_type="leaf_level", use_stream=use_stream)
+        od.compile(fluxes[0].model)
+        self.run(*fluxes, steps=4)
+
+
+def test_the_pieces_around_a_graph_break_are_captured_and_the_break_draws_what_eager_does():
+    first, second = (torch.nn.Linear(256, 256).cuda().half() for _ in range(2))
+
+    def noisy(x):
+        hidden = functional.silu(first(x))
+        return second(hidden + torch.randn_like(hidden))
+
+    compiled, x = od.compile(noisy, backend="replay"), torch.randn(64, 256, device="cuda").half()
+    with counting() as moved:
+        for seed in range(6):
+            results = [(torch.manual_seed(seed), each(x))[1] for each in (compiled, noisy)]
+            assert error(*results) < TOLERANCE
+    assert (moved.captures, moved.eager_calls) == (2, 0)
 
 
 def test_fp16_under_autocast_errs_at_most_twice_as_much_as_eager(unets):
@@ -194,8 +265,11 @@ def test_a_built_engine_follows_a_lora_on_the_last_card(engine, why_not):
         assert moved.compiles == compiles
 
 
-def full_size(name):
-    part = Part(name).half().to_empty(device="cuda")
+def full_size(name, dtype=torch.float16, **shape):
+    pytest.importorskip("diffusers")
+    from onediff_sd_webui.samples.full_size import Part
+
+    part = Part(name, **shape).to(dtype).to_empty(device="cuda")
     for key, weight in part.named_parameters():
         bound = weight[0].numel() ** -0.5 if weight.dim() > 1 else 0.05
         centre = weight.dim() == 1 and key.endswith("weight")

@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -124,14 +125,35 @@ def test_a_bad_flag_is_named_before_anything_is_timed(flags, message, capsys):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it would run the whole check")
 def test_the_gpu_check_cannot_pass_without_a_gpu(tmp_path, monkeypatch):
     report = tmp_path / "report.json"
-    assert (gpu_check.main(["--report", str(report)]), report.exists()) == (1, False)
+
+    def stages_after(*flags):
+        assert gpu_check.main(["--report", str(report), *flags]) == 1
+        written = json.loads(report.read_text())
+        assert (written["ok"], written["outcome"]) == (False, "incomplete")
+        return list(written["stages"].values())
+
+    assert stages_after()[0] == {"outcome": "not run", "why": "torch finds no NVIDIA GPU"}
     monkeypatch.setattr(gpu_check, "QUICK", gpu_check.QUICK[:1])
-    assert gpu_check.main(["--report", str(report), "--device", "cpu", "--quick"]) == 1
-    (stage,) = json.loads(report.read_text())["stages"]
-    assert set(stage["outcomes"].values()) == {"skipped: no NVIDIA GPU"}
-    assert gpu_check.main(["--report", str(report), "--device", "cpu", "--minutes", "0"]) == 1
-    written = json.loads(report.read_text())
-    assert not written["ok"] and written["stages"][1] == {"work": "sd15", "ok": None, "failure": "the time ran out"}
+    (stage,) = stages_after("--device", "cpu", "--quick")
+    assert (stage["outcome"], list(stage["skipped"])) == ("not run", ["no NVIDIA GPU"])
+    assert stages_after("--device", "cpu", "--minutes", "0")[1] == {"outcome": "not run", "why": "the time ran out"}
+
+
+@pytest.mark.parametrize(
+    ("change", "outcome"),
+    [
+        ({}, "passed"),
+        ({"error": float("nan")}, "failed"),
+        ({"follows_a_lora": False}, "failed"),
+        ({"failure": "x"}, "failed"),
+    ],
+)
+def test_the_gpu_check_fails_a_race_whose_result_is_wrong(change, outcome, tmp_path, monkeypatch):
+    spread = {"median": 2.0, "min": 1.0, "max": 3.0}
+    figures = {"seconds": spread, "speedup": spread, "error": 1e-3, "first_seconds": 1, "peak_bytes": 1, **change}
+    printed = json.dumps({"works": [{"title": "a step", "contenders": {"native": figures}}]})
+    monkeypatch.setattr(gpu_check, "run", lambda *_: SimpleNamespace(returncode=0, stdout=printed))
+    assert gpu_check.run_race(gpu_check.Race("sd15", ("native",)), 60, tmp_path, [])["outcome"] == outcome
 
 
 def test_make_bench_runs_only_the_headline_race(monkeypatch):

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import math
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -35,6 +36,9 @@ class SimulatedDevice:
     failure = None
     launching, step, replay = 0.038, 0.04, 0.02  # seconds
 
+    def __init__(self):
+        self.graphs = []
+
     def free_bytes(self):
         return self.free
 
@@ -59,6 +63,7 @@ class SimulatedDevice:
             raise self.failure
         self.spent = 2 * self.step
         graph = SimulatedGraph(work, sibling.pool if sibling else object())
+        self.graphs.append(graph)
         return graph, graph.outputs
 
 
@@ -161,6 +166,44 @@ def test_captures_share_a_pool_and_a_dead_pool_is_not_reused(pool):
     third = Layer(pool)
     third.step(3)
     assert third.routine.capture.graph.pool is not shared
+
+
+@pytest.mark.parametrize("how", ["released", "collected", "moved"])
+def test_no_graph_is_destroyed_while_another_is_in_use(how, pool):
+    first, second = Layer(pool), Layer(pool)
+    first.step(6)
+    second.step(6)
+    graphs = [weakref.ref(each.routine.capture.graph) for each in (first, second)]
+    if how == "released":
+        first.routine.release()
+    elif how == "moved":
+        first.weight = first.weight.clone()
+        first.step()
+    del first
+    gc.collect()
+    assert all(each() for each in graphs)
+    del second
+    gc.collect()
+    assert not any(each() for each in graphs)
+
+
+def test_the_graphs_of_dropped_captures_do_not_pile_up(pool, monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "_MOST_GRAPHS", 4)
+    staying, moving = Layer(pool), Layer(pool)
+    for _ in range(10):
+        moving.weight = moving.weight.clone()
+        staying.step(20)
+        moving.step(20)
+        assert len(pool.device.graphs) <= 4
+    assert len(moving.captures) == 10
+
+
+def test_a_capture_that_saves_nothing_is_dropped_for_good(pool):
+    layer, pool.device.replay = Layer(pool), 0.05
+    layer.step(3)
+    pool.device.failure = AssertionError("it was captured again")
+    layer.step(100)
+    assert (layer.captures, layer.notices, pool.device.graphs) == ([], [], [])
 
 
 def test_the_least_recently_used_capture_goes_first(pool, monkeypatch):

@@ -92,7 +92,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.folder or Path(scratch)
         if not (folder / "weights").exists():
-            Part(SD15).write_weights(folder / "weights", torch.float32, None)
+            Part(SD15).write_weights(folder / "weights", torch.float32, torch.device("cpu"), None)
         for name in options.measures:
             measures[name](folder, options)
 

@@ -87,18 +87,18 @@ class Part(nn.Module):
         sizes = torch.tensor([[size, size, 0.0, 0.0, size, size]] * 2)
         return [*common, torch.randn(2, 1280, generator=prompt), sizes] if self.name == SDXL else common
 
-    def write_weights(self, file: Path, dtype: torch.dtype, checkpoint: str | None) -> None:
+    def write_weights(self, file: Path, dtype: torch.dtype, device: torch.device, checkpoint: str | None) -> None:
         """Into a scratch file, which the contenders' processes map, and so hold in memory only once."""
         given = _read(self.name, checkpoint, dtype) if checkpoint else {}
-        generator = torch.Generator().manual_seed(0)
+        generator = torch.Generator(device).manual_seed(0)  # a CPU takes minutes to draw those of Flux
         with file.open("wb") as out:
             for name, shape, length in self._layout():
                 bound = shape[1:].numel() ** -0.5 if len(shape) > 1 else 0.05
                 centre = len(shape) == 1 and name.endswith("weight")
-                values = given.pop(name) if checkpoint else torch.empty(shape)
+                values = given.pop(name) if checkpoint else torch.empty(shape, device=device)
                 if not checkpoint:
                     values.uniform_(centre - bound, centre + bound, generator=generator)
-                out.write(values.to(dtype).flatten().view(torch.uint8).numpy().data)
+                out.write(values.to(dtype).cpu().flatten().view(torch.uint8).numpy().data)
                 out.write(bytes((length - shape.numel()) * dtype.itemsize))
 
     def map_weights(self, file: Path, dtype: torch.dtype, device: torch.device) -> None:

@@ -45,7 +45,7 @@ class Lane:
         """Writes the weights, and counts the work."""
         total = in_3x3 = 0
         for part in self._parts:
-            part.write_weights(self._weights_of(part), self._dtype, self._plan.checkpoint)
+            part.write_weights(self._weights_of(part), self._dtype, self._device, self._plan.checkpoint)
             calls = self._plan.steps if self._plan.work == IMAGE and part.name != VAE else 1
             counted = floor.operations(part, self._plan.size)
             total, in_3x3 = total + calls * counted[0], in_3x3 + calls * counted[1]

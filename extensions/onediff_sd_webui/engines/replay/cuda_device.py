@@ -20,6 +20,8 @@ class CudaDevice:
         # The allocator reuses memory only within a stream, so one pool needs one stream for all its captures.
         self._stream = torch.cuda.Stream(device)
         self._last_replay: Any = None
+        # Destroying any one frees the stream's cuBLAS workspace, which the others still use (pytorch#193402).
+        self.graphs: list[Any] = []
 
     def free_bytes(self) -> int:
         return int(torch.cuda.mem_get_info(self._device)[0])
@@ -54,11 +56,12 @@ class CudaDevice:
         except RuntimeError:
             # A spoiled capture leaves torch's random generator waiting for its end. A whole one sets that right.
             with contextlib.suppress(RuntimeError):
-                self._capture(lambda: [torch.ones(1, device=self._device)], torch.cuda.graph_pool_handle())
+                outside = torch.empty(1, device=self._device)  # a graph that is never launched must allocate nothing
+                self._capture(lambda: [outside.zero_()], torch.cuda.graph_pool_handle())
             raise
 
     def _capture(self, work: Callable[[], list[Tensor]], pool: Any) -> tuple[Any, list[Tensor]]:
-        graph = torch.cuda.CUDAGraph()
+        self.graphs.append(graph := torch.cuda.CUDAGraph())
         # Collecting some other graph in the middle would spoil the capture.
         with self._on_capture_stream(), no_garbage_collection():
             # The generator's state is made here and must stay writable outside inference mode.

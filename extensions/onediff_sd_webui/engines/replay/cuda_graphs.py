@@ -17,6 +17,7 @@ from ..program import Routine
 from .cuda_device import CudaDevice
 
 MAX_LIVE_CAPTURES = 128  # three sizes of a UNet that runs block by block
+_MOST_GRAPHS = 2 * MAX_LIVE_CAPTURES  # with those of dropped captures
 SPARE_BYTES = 512 << 20
 _FIRST_PATIENCE = 2  # calls before a capture; one that did not repay itself makes the next wait four times as long
 _LONGEST_LIFE = 1000  # calls
@@ -46,8 +47,8 @@ class _Capture:
 class CapturePool:
     """All captures on one GPU.
 
-    They may replay in any order although they share scratch memory: their inputs lie outside the pool, and their
-    outputs are copied out before the lock is let go.
+    They may replay in any order although they share scratch memory, since their inputs and outputs lie outside the
+    pool. A dropped capture's graph is destroyed only together with all the others.
     """
 
     def __init__(self, device: CudaDevice) -> None:
@@ -59,7 +60,7 @@ class CapturePool:
 
     @property
     def is_empty(self) -> bool:
-        return not self._members
+        return not list(self._members)  # its length still counts a member that is being collected
 
     def sibling(self) -> Any:
         """Any live graph. A pool dies with its last graph, and its handle must not be used after that."""
@@ -69,6 +70,8 @@ class CapturePool:
         """Windows drivers spill into RAM rather than fail, so an out-of-memory error cannot be the test."""
         if self.is_empty:
             self.scratch_bytes = 0
+        if len(self.device.graphs) >= _MOST_GRAPHS:
+            self.release()
         self.device.return_cached_memory()  # which no other stream could use
         return self.device.free_bytes() >= scratch_bytes + SPARE_BYTES
 
@@ -80,9 +83,19 @@ class CapturePool:
 
     def forget(self, member: CapturedRoutine) -> None:
         self._members.pop(member, None)
+        self.destroy_graphs_if_empty()
+
+    def destroy_graphs_if_empty(self) -> None:
+        if self.lock.acquire(blocking=False):  # a collection may call this on any thread, and must not wait
+            try:
+                if self.is_empty:
+                    self.device.graphs.clear()
+            finally:
+                self.lock.release()
 
     def release(self, unless_free_bytes: float = math.inf) -> None:
         with self.lock:
+            self.destroy_graphs_if_empty()
             if self.is_empty or self.device.free_bytes() >= unless_free_bytes:
                 return
             self.device.return_cached_memory()
@@ -107,6 +120,7 @@ class CapturedRoutine:
         self._calls_unmoved = 0
         self._patience: float = _FIRST_PATIENCE
         self._worth: _Worth | None = None
+        weakref.finalize(self, pool.destroy_graphs_if_empty).atexit = False
 
     def __call__(self, fresh: Sequence[Tensor], resident: Sequence[Tensor | None], lasts: float) -> list[Tensor]:
         """`lasts`: the calls after which the host will move the weights or need the memory."""
@@ -154,23 +168,35 @@ class CapturedRoutine:
     def _try_to_capture(self, fresh: Sequence[Tensor], resident: Sequence[Tensor | None]) -> list[Tensor] | None:
         """Returns this call's result, if the capture gave it."""
         assert self._worth is not None
-        device, scratch_bytes = self._pool.device, 2 * self._routine.peak_bytes  # with workspaces and fragmentation
+        device, routine = self._pool.device, self._routine
+        scratch_bytes = 2 * routine.peak_bytes  # with workspaces and fragmentation
         if not self._pool.has_room_for(scratch_bytes):
             return self._put_off("too little VRAM is free")
         inputs = [value.clone() if isinstance(value, Tensor) else value for value in fresh]
 
-        def work() -> list[Tensor]:
-            return self._routine([*inputs, *resident])
-
         def make() -> tuple[list[Tensor], _Capture]:
-            expected = device.warm_up(work)
+            expected = device.warm_up(lambda: routine([*inputs, *resident]))
+            buffers = list(map(torch.empty_like, expected))  # cudaMallocAsync wants a graph to free all it allocates
+
+            def work() -> list[Tensor]:
+                return list(map(Tensor.copy_, buffers, routine([*inputs, *resident])))
+
             graph, outputs = device.capture(work, self._pool.sibling())
             return expected, _Capture(graph, inputs, outputs)
 
+        self._pool.touch(self)  # so that the pool is not empty while it has this graph
         try:
             (expected, capture), _, making = device.timed(make)
+            self._replay(capture, fresh)  # the first launch also uploads the graph
             outputs, _, replaying = device.timed(lambda: self._replay(capture, fresh))
-            agrees = all(map(_agree, outputs, expected))
+            if not all(map(_agree, outputs, expected)):
+                return self._put_off("the capture's result differed from the graph's")
+            self._worth = self._worth._replace(saving=self._worth.step - replaying, cost=making)
+            if self._repays(math.inf):
+                self.capture, capture.replays = capture, 1
+                self._pool.scratch_bytes = max(self._pool.scratch_bytes, scratch_bytes)
+                self._on_capture()
+            return outputs
         except torch.cuda.OutOfMemoryError:
             self._pool.release()
             return self._put_off("VRAM ran out while capturing")
@@ -178,13 +204,9 @@ class CapturedRoutine:
             self._patience = math.inf
             self._on_notice(f"capturing failed ({error})")
             return None
-        if not agrees:
-            return self._put_off("the capture's result differed from the graph's")
-        self.capture, self._worth = capture, self._worth._replace(saving=self._worth.step - replaying, cost=making)
-        self._pool.scratch_bytes = max(self._pool.scratch_bytes, scratch_bytes)
-        self._pool.touch(self)
-        self._on_capture()
-        return outputs
+        finally:
+            if self.capture is None:
+                self._pool.forget(self)
 
     def _put_off(self, reason: str) -> list[Tensor] | None:
         self._calls_unmoved = 0
