@@ -204,7 +204,9 @@ class Snapshot:
     def _entries_in_module(self, module: nn.Module, path: str) -> Iterator[_Entry]:
         self.modules.append((path, module))
         attributes, is_root = vars(module), module is self._root
-        vouched, unread = None if is_root else self._host.vouch_for(module), self._host.ignored_attributes
+        vouched, unread = self._host.vouch_for(module), self._host.ignored_attributes
+        if is_root and vouched and vouched.way is not Way.LEND:  # the others stand for its call, which has begun
+            vouched = None
         if not is_root and is_lora_layer(module):
             vouched, unread = vouched or Vouched(Way.LORA), unread | {STRENGTHS}
         unread |= vouched.unread if vouched else frozenset()

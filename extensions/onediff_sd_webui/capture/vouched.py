@@ -43,7 +43,7 @@ class Vouched(NamedTuple):
 
     way: Way
     dtype: torch.dtype | None = None  # for CAST; None leaves the weights as they are
-    device: torch.device | None = None  # to which the wrappers move the arguments
+    device: torch.device | None = None  # on which it computes; its wrappers move the arguments there
     fetch: Callable[[Any], tuple[Tensor, ...]] | None = None  # given the layer: its weights, as `weights_of` lists them
     release: Callable[[Any], object] | None = None
     forward: Callable[..., Any] | None = None  # what to record in place of its class's

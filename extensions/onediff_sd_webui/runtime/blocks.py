@@ -10,6 +10,7 @@ from torch import nn
 from ..capture.host import Host
 from ..capture.low_rank import is_lora_layer
 from ..capture.patches import UNDER_TORCH_COMPILE, Patched
+from ..capture.vouched import Way
 from ..graph.nodes import TIMESTEP
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -42,7 +43,8 @@ def layers_in(
     """
     for name, child in module.named_children():
         vouched, is_foreign = host.vouch_for(child), bool(is_wrapped(child))
-        if (child in blocks and not is_foreign) or is_lora_layer(child) or (vouched and not child._modules):
+        is_the_hosts = vouched and vouched.way is not Way.LEND and not child._modules
+        if (child in blocks and not is_foreign) or is_lora_layer(child) or is_the_hosts:
             continue
         if matmuls := _bare_matmuls_in(child):
             is_small = is_nested and all(each.weight.numel() < _SMALLEST_WEIGHT for each in matmuls)
@@ -78,10 +80,16 @@ def into_blocks(transformer: nn.Module) -> Patched:
 
 def _bare_matmuls_in(module: nn.Module) -> list[Any]:
     """Its layers, if it is a single one or a feed-forward without a gate. A graph has nothing to fuse in those."""
-    layers = [each for each in module.modules() if isinstance(each, (nn.Linear, nn.Conv2d, nn.Conv3d))]
+    layers = [each for each in module.modules() if _is_linear(each) or isinstance(each, (nn.Conv2d, nn.Conv3d))]
     names = " ".join(type(each).__name__ for each in module.modules())
     is_plain = names.startswith(("FeedForward", "MLP")) and len(layers) == 2 and not re.search("GLU|Norm", names)
     return layers if is_plain or layers == [module] else []
+
+
+def _is_linear(module: nn.Module) -> bool:
+    """Some hosts' linear layers are no `nn.Linear`."""
+    has_the_form = "in_features" in vars(module) and module._parameters.get("weight") is not None
+    return isinstance(module, nn.Linear) or has_the_form
 
 
 def _does_several_things(module: nn.Module) -> bool:

@@ -13,6 +13,7 @@ from torch import nn
 from ..capture.forwards import is_own_forward
 from ..capture.host import ATTRIBUTE, Host
 from ..capture.patches import PatchFinder, describe_callable
+from ..capture.vouched import Way
 from ..engines.registry import AUTO, ENGINES
 from ..weights.memory import Memory
 from .blocks import blocks_in, layers_in, stack_of
@@ -184,6 +185,8 @@ class CompiledModel:
         def gains_alone(layer: Any) -> bool:
             """A GPU runs a single layer on the same kernel with a graph as without one, unless a mode rewrites it."""
             rewrites = len(job.settings.modes) > job.skips_steps
+            if (vouched := job.host.vouch_for(layer)) and vouched.way is Way.LEND:  # its weight may lie elsewhere
+                return vouched.device is not None and vouched.device.type == "cpu"
             return type(layer.weight) is nn.Parameter and (layer.weight.is_cpu or rewrites)
 
         is_nested = module is not self.module

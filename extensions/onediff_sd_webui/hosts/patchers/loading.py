@@ -46,8 +46,8 @@ def vouch_for(layer: nn.Module, package: str, device: str) -> Vouched | None:
     is_known = all(package_of(each.__module__) in (package, "torch", "builtins") for each in kind.__mro__)
     if in_fp8 or not is_known or (is_packed and not _is_only_dequantised(layer, weight)):
         return Vouched(Way.CALL, rounds_input=in_fp8 or hasattr(weight, "_layout_cls") or weight.dtype is torch.int8)
-    # Some models read a norm's parameter themselves.
-    return LENT._replace(unpacks=is_packed) if weight.dim() > 1 else LENT._replace(moving=())
+    moving = LENT.moving if weight.dim() > 1 else ()  # some models read a norm's parameter themselves
+    return LENT._replace(device=torch.device(device), moving=moving, unpacks=is_packed)
 
 
 def _is_only_dequantised(layer: nn.Module, weight: Tensor) -> bool:
