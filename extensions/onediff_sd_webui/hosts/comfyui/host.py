@@ -61,9 +61,11 @@ class ComfyUI(PatchedModels):
 
     def cancel_prefetch(self, layers: Iterable[nn.Module]) -> None:
         """A prefetched weight that did not fit gets its LoRA in place, once more on each fetch."""
-        if prefetched := [layer for layer in layers if "_prefetch" in vars(layer)]:
-            clean_up = sys.modules[_PREFETCH].cleanup_prefetched_modules
-            clean_up(*(None, prefetched)[-clean_up.__code__.co_argcount :])  # older ones take no block
+        if own := [layer for layer in layers if "_prefetch" in vars(layer)]:
+            # The whole block's, since the next fetch would overwrite the buffer in which the others wait.
+            prefetch = sys.modules[_PREFETCH]
+            clean_up, queued = prefetch.cleanup_prefetched_modules, _modules_in(prefetch.PREFETCH_QUEUES)
+            clean_up(*(None, [*own, *queued])[-clean_up.__code__.co_argcount :])  # older ones take no block
 
     def first_fetch_differs(self, layer: nn.Module) -> bool:
         """Dynamic VRAM hands out a newly merged weight as it is, and keeps it rounded to the checkpoint's format."""
@@ -84,6 +86,13 @@ class ComfyUI(PatchedModels):
             if folder:
                 return f"{code.co_name} in {folder}{rest}"
         return super().describe(code, namespace)
+
+
+def _modules_in(nested: Any) -> Iterator[nn.Module]:
+    if isinstance(nested, nn.Module):
+        yield nested
+    for each in nested if isinstance(nested, (list, tuple)) else ():
+        yield from _modules_in(each)
 
 
 def _never(*_: Any, **__: Any) -> bool:

@@ -12,17 +12,19 @@ from torch import nn
 
 from ...capture.patches import Patched
 from ...runtime.blocks import blocks_in
+from . import overrides
 
 NAME = "transformer_options"
 IS_A_PATCH, HAS_A_PATCH = "it is a patch", "it has a patch"  # said of one between blocks, and of a layer that runs one
 _WRAPPER = "wrapper"
-_ON_NORMS, _ON_ATTENTION = "group_norm_wrapper", "optimized_attention_override"
+_ON_NORMS, _ON_ATTENTION = "group_norm_wrapper", overrides.KEY
 _IN_SEQUENCES = "block_inner_modifiers"
 _ON_THE_WHOLE = ("block_modifiers", _IN_SEQUENCES)
 _PATCH_KEYS = frozenset({"patches", "patches_replace", _ON_NORMS, _ON_ATTENTION, *_ON_THE_WHOLE})
 _FOR_THE_SAMPLER = frozenset({"callbacks", "wrappers"})
 # The model's own code names these, but only to pass them to patches.
 _WHEREABOUTS = frozenset({"activations_shape", "block", "block_index", "original_shape", "transformer_index"})
+_NOTES = _PATCH_KEYS | _FOR_THE_SAMPLER | _WHEREABOUTS
 _BETWEEN_BLOCKS = frozenset(
     {"input_block_patch", "input_block_patch_after_skip", "output_block_patch", "emb_patch", "post_input"}
     | {"forward_timestep_embed_patch", "dit", "double_block", "single_block"}
@@ -32,11 +34,10 @@ Options = dict[str, Any]
 
 def without_notes(options: Options, named: frozenset[str]) -> Options:
     """For a call that runs no patch. It keeps what is `named` in the model's code."""
-    return {
-        key: options[key]
-        for key in options
-        if key in named and key not in _PATCH_KEYS | _FOR_THE_SAMPLER | _WHEREABOUTS
-    }
+    kept = {key: options[key] for key in options if key in named and key not in _NOTES}
+    if options.get(_ON_ATTENTION):
+        kept[_ON_ATTENTION] = overrides.follow(options)
+    return kept
 
 
 def refuse_patches(options: Options, module: nn.Module, is_whole: bool, describe: Callable[[Any], str]) -> None:
@@ -68,7 +69,7 @@ def _patches_in(options: Options, module: nn.Module, is_whole: bool) -> Iterator
         yield _ON_NORMS, options[_ON_NORMS]
     if hasattr(module, "in_layers"):  # a ResBlock
         return
-    if _ON_ATTENTION in options:
+    if _ON_ATTENTION in options and (is_whole or hasattr(module, "transformer_blocks")):  # they note its whereabouts
         yield _ON_ATTENTION, options[_ON_ATTENTION]
     if type(module).__name__ == "CrossAttention" and hasattr(module, "to_out"):  # its block runs the patches
         return

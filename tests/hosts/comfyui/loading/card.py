@@ -7,6 +7,7 @@ import collections
 import contextlib
 import functools
 import inspect
+import itertools
 import math
 import types
 from unittest.mock import patch
@@ -93,18 +94,19 @@ class _Stream(contextlib.nullcontext):
 
     def __init__(self):
         super().__init__()
-        self.lent = []
+        self._buffer, self._used = torch.empty(1 << 30, dtype=torch.uint8), 0  # only touched pages take memory
 
-    def get(self, size, _offset):
-        self.lent.append(torch.empty(size, dtype=torch.uint8))
-        return self.lent[-1]
+    def get(self, size, offset):
+        self._used = max(self._used, offset + size)
+        return self._buffer[offset : offset + size]
 
     def size(self):
-        return 0
+        return len(self._buffer)
 
     def wait_stream(self, _other):
-        while self.lent:
-            self.lent.pop().fill_(POISON)
+        if self._used:
+            self._buffer[: self._used] = POISON
+            self._used = 0
 
 
 class Patcher(model_patcher.ModelPatcherDynamic):
@@ -133,11 +135,11 @@ def _as_on_a_card(function):
         function.__code__ = own
 
 
-_COMPUTING = _Stream()
+_COMPUTING, _COPYING = _Stream(), itertools.cycle([_Stream(), _Stream()])
 _ON_A_CARD = {
     "get_torch_device": lambda: DEVICE,
     "NUM_STREAMS": 2,
-    "get_offload_stream": lambda _device: _Stream(),
+    "get_offload_stream": lambda _device: next(_COPYING),
     "get_aimdo_cast_buffer": lambda stream, _device: stream,
     "current_stream": lambda _device: _COMPUTING,
     "ensure_pin_registerable": lambda *_, **__: True,

@@ -1,7 +1,9 @@
 """What the tests of loading do inside ComfyUI or its double. Each function returns plain facts for a test to judge."""
 
 import contextlib
+import importlib
 import math
+import sys
 from unittest.mock import patch
 
 import torch
@@ -168,3 +170,35 @@ def stopped(name, load, how):
         with counted(facts):
             facts["error"] = distance(sample(model, fast), expected)
     return facts
+
+
+def beside(name, load, other):
+    """Beside EasyCache, or an attention override that keeps state and reads the options. ComfyUI's own comes first."""
+    model, facts, runs = MODELS[name], {}, []
+
+    def override(attention, q, *args, transformer_options, **kwargs):
+        whereabouts = [str(transformer_options.get(key)) for key in ("block", "block_index", "sigmas")]
+        runs[-1].append(whereabouts)
+        return attention(q * (1 + len(runs[-1]) % 3), *args, transformer_options=transformer_options, **kwargs)
+
+    def on_containers(q, k, v, *args, **kwargs):
+        attention = sys.modules["comfy.ldm.modules.attention"].attention_pytorch
+        return -override(attention, q.take(), k.take(), v.take(), *args, **kwargs)
+
+    def run(patcher):
+        runs.append([])
+        with counted(facts):
+            return sample(model, patcher, 8 if other == "EasyCache" else 3)
+
+    with machine(load, **TIGHT):
+        patched = (plain := build(model, load)).clone()
+        if other == "EasyCache":
+            node = importlib.import_module("comfy_extras.nodes_easycache").EasyCacheNode
+            patched = node.execute(plain, 2.0, 0.1, 0.9, False).args[0]
+        else:
+            patched.model_options["transformer_options"]["optimized_attention_override"] = override
+            vars(override).update({"container_function": on_containers} if other == "containers" else {})
+        unpatched, expected, fast = run(plain), run(patched), sped_up(patched)
+        error = max(distance(run(fast), expected) for _ in range(2))
+        same_calls = runs[1] == runs[2] == runs[3]
+        return {"error": error, "effect": distance(unpatched, expected), "same_calls": same_calls, **facts, **report_on(fast)}
