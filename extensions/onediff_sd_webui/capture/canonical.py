@@ -88,7 +88,7 @@ def pure_op(function: Any) -> Op | None:
 def is_unknown_op(function: Any) -> bool:
     """Whether it makes tensors in a way that no graph can hold."""
     name = name_of(function)
-    if is_another_librarys(function):
+    if is_another_librarys(function) or hasattr(function, "breaks_the_graph"):  # a host's adapter may say so
         return True
     is_spelled_anew = (
         name in _CASTS | _RESHAPES | _PERMUTES | _METADATA | {"expand_as", "real", "imag"} or function in _SIGNATURES

@@ -70,7 +70,7 @@ def _patches_in(options: Options, module: nn.Module, is_whole: bool) -> Iterator
     if hasattr(module, "in_layers"):  # a ResBlock
         return
     if _ON_ATTENTION in options and (is_whole or hasattr(module, "transformer_blocks")):  # they note its whereabouts
-        yield _ON_ATTENTION, options[_ON_ATTENTION]
+        yield _ON_ATTENTION, overrides.original(options[_ON_ATTENTION])
     if type(module).__name__ == "CrossAttention" and hasattr(module, "to_out"):  # its block runs the patches
         return
     for kind, patches in options.get("patches", {}).items():

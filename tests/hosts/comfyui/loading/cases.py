@@ -8,17 +8,17 @@ from unittest.mock import patch
 
 import torch
 from comfy import model_management
-from narrow_models import MODELS, block_layers, build, can_load, machine, sample, sped_up, with_lora
+from narrow_models import MODELS, block_layers, build, finish_builds, machine, sample, sped_up, with_lora
 
 from onediff_sd_webui import stats
 from onediff_sd_webui.capture.vouched import PACKED, FunctionLoan
+from onediff_sd_webui.runtime.blocks import blocks_in
 from onediff_sd_webui.runtime.executable import Executable
 from onediff_sd_webui.runtime.model import CompiledModel
 
 IN_A_GRAPH = "onediff graph"
 COUNTERS = ("recordings", "compiles", "graph_calls", "eager_calls")
 TIGHT = {"fits": 0.5, "evicts": True}
-is_possible = can_load
 
 
 def distance(found, expected):
@@ -33,23 +33,29 @@ def counted(facts):
 
 
 def report_on(patcher):
-    report = CompiledModel.of(patcher.model.diffusion_model).latest.report
+    compiled = CompiledModel.of(patcher.model.diffusion_model)
+    report = compiled.latest.report
     called_whole = {name for name, cause in report.patched.items() if cause == PACKED}
     return {
+        "blocks": [f"{compiled.name}.{path}" for path, _ in blocks_in(compiled.module)],
         "called_whole": len(called_whole),
         "breaks": sorted({*report.breaks, *report.left_out} - called_whole),
+        "engines": sorted(report.engines),
         "sped_up": sorted(report.sped_up),
         "notices": list(report.notices.values()),
     }
 
 
-def compare(name, load, dtype="float32", engine="auto", card=None):
+def compare(name, load, dtype="float32", engine="replay", card=None):
     """Two runs with the node beside ComfyUI's own, which is warm, since its first fetch of a LoRA is not rounded."""
     model, facts = MODELS[name], {"first": {}, "second": {}}
     with machine(load, **card or {}) as stand_in:
         plain = build(model, load, getattr(torch, dtype))
         fast, events = sped_up(plain, engine=engine), stand_in.events if stand_in else []
         without_lora = sample(model, plain.without_lora) if "lora" in load else None
+        for _ in range(2 * (engine != "replay")):  # its library is built first, and then its graphs
+            sample(model, fast, 1)
+            finish_builds()
         sample(model, plain, 1)
         events.clear()
         expected, own_events = sample(model, plain), list(events)

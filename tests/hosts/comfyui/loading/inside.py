@@ -56,7 +56,8 @@ def boot(folder, data):
         assert aimdo.init_devices([(manager.get_torch_device().index, 0)])
     manager.args.disable_pinned_memory = not ON_A_GPU
     logging.getLogger().setLevel(logging.ERROR)
-    sys.modules["server"] = MagicMock()
+    server = MagicMock(client_id="client", last_prompt_id=None, prompt_queue=None, sockets_metadata={})
+    sys.modules["server"] = MagicMock(**{"PromptServer.instance": server})
     spec = importlib.util.spec_from_file_location(PACK, REPOSITORY / "__init__.py", submodule_search_locations=[])
     sys.modules[PACK] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[PACK])

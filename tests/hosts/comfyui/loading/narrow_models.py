@@ -12,6 +12,7 @@ A load joins words with "+":
 """
 
 import contextlib
+import importlib
 import json
 import math
 import sys
@@ -23,6 +24,8 @@ import comfy.sd
 import torch
 from comfy import model_management, model_patcher, ops, supported_models
 from inside import ON_A_GPU, PACK
+
+from onediff_sd_webui.engines.registry import ENGINES
 
 TEXT = 64
 HAS_DYNAMIC_VRAM = hasattr(model_patcher, "ModelPatcherDynamic")
@@ -156,9 +159,14 @@ def with_lora(patcher, layers, seed=1):
     return patched
 
 
-def sped_up(patcher, **inputs):
+def sped_up(patcher, engine="replay", **inputs):
     node = sys.modules[PACK].NODE_CLASS_MAPPINGS["OneDiff"]
-    return getattr(node(), node.FUNCTION)(patcher, **inputs)[0]
+    return getattr(node(), node.FUNCTION)(patcher, engine=engine, **inputs)[0]
+
+
+def finish_builds():
+    for build in ENGINES.builds.unfinished():
+        build.finished.wait()
 
 
 def sample(model, patcher, steps=3, around=None, tokens=16):
@@ -181,7 +189,7 @@ def sample(model, patcher, steps=3, around=None, tokens=16):
     finally:
         if HAS_DYNAMIC_VRAM:  # as ComfyUI does after each node
             model_management.reset_cast_buffers()
-            sys.modules["comfy.model_prefetch"].cleanup_prefetch_queues()
+            importlib.import_module("comfy.model_prefetch").cleanup_prefetch_queues()
     return torch.cat([each.flatten().float().cpu() for each in (result.unbind() if parts[1:] else [result])])
 
 

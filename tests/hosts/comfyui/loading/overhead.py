@@ -26,10 +26,9 @@ def models(part):
 def step_seconds(part, name, loads, engine, rounds, dtype):
     """For each load, ComfyUI's own times and ours."""
     import torch
-    from narrow_models import build, machine, sample, sped_up
+    from narrow_models import build, finish_builds, machine, sample, sped_up
 
     from onediff_sd_webui import stats
-    from onediff_sd_webui.engines.registry import ENGINES
 
     model, steps, tokens = (models(part)[name], 7, 1) if part == "python" else (models(part)[name], 2, 77)
 
@@ -58,8 +57,7 @@ def step_seconds(part, name, loads, engine, rounds, dtype):
     for _ in range(2):
         for each in contenders:
             seconds(*each)
-        for unfinished in ENGINES.builds.unfinished():
-            unfinished.finished.wait()
+        finish_builds()
     before = stats()
     times = list(zip(*([seconds(*each) for each in contenders] for _ in range(rounds)), strict=True))
     after = stats()

@@ -1,0 +1,3 @@
+from types import SimpleNamespace
+
+web = SimpleNamespace(json_response=dict)

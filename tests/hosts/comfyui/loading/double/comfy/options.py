@@ -1,0 +1,2 @@
+def enable_args_parsing():
+    pass
