@@ -207,4 +207,10 @@ def beside(name, load, other):
         unpatched, expected, fast = run(plain), run(patched), sped_up(patched)
         error = max(distance(run(fast), expected) for _ in range(2))
         same_calls = runs[1] == runs[2] == runs[3]
-        return {"error": error, "effect": distance(unpatched, expected), "same_calls": same_calls, **facts, **report_on(fast)}
+        return {
+            "error": error,
+            "effect": distance(unpatched, expected),
+            "same_calls": same_calls,
+            **facts,
+            **report_on(fast),
+        }

@@ -80,7 +80,11 @@ def sampling(name):
     facts = {"Cancel is an Exception": issubclass(model_management.InterruptProcessingException, Exception)}
 
     def wrapper(executor, guider, sigmas, extra_args, callback, noise, *rest):
-        facts["the wrapper gets"] = [guider.model_patcher is patcher, len(sigmas), *extra_args.keys() & {"model_options"}]
+        facts["the wrapper gets"] = [
+            guider.model_patcher is patcher,
+            len(sigmas),
+            *extra_args.keys() & {"model_options"},
+        ]
         facts["and"] = [len(rest), executor.class_obj.sampler_function.__name__, "positive" in guider.conds]
         model_management.interrupt_current_processing()
         return executor(guider, sigmas, extra_args, callback, noise, *rest)

@@ -89,7 +89,8 @@ def main():
             "overhead.step_seconds", options.part, name, loads, engine, options.rounds, options.dtype
         )
         inside.close()
-        line = f"{name}, {options.load}: {statistics.median(own) * 1e3:.1f} ms alone, {statistics.median(ours) * 1e3:.1f} ms with us"
+        alone, with_us = (statistics.median(each) * 1e3 for each in (own, ours))
+        line = f"{name}, {options.load}: {alone:.1f} ms alone, {with_us:.1f} ms with OneDiff"
         if plain:
             gain, whole = ratio(own, ours), ratio(*plain[0])
             print(f"{line}: {gain:.2f}x, {gain / whole:.0%} of the {whole:.2f}x with plain weights", flush=True)

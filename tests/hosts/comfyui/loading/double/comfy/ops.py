@@ -139,7 +139,9 @@ def mixed_precision_ops(quant_config, compute_dtype, full_precision_mm=False, di
                     self.layout_type = "TensorWiseINT8Layout" if is_int8 else "TensorCoreFP8E4M3Layout"
                     fields = state[f"{prefix}weight_scale"], compute_dtype, tuple(weight.shape)
                     kind = comfy_kitchen.tensor.get_layout_class(self.layout_type).Params
-                    weight = QuantizedTensor(weight, self.layout_type, kind(*fields, **{"convrot": True} if is_int8 else {}))
+                    weight = QuantizedTensor(
+                        weight, self.layout_type, kind(*fields, **{"convrot": True} if is_int8 else {})
+                    )
                 self.weight = nn.Parameter(weight, requires_grad=False)
                 self.bias = nn.Parameter(state[f"{prefix}bias"], requires_grad=False)
 

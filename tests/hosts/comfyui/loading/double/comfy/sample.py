@@ -30,7 +30,9 @@ def sample(model, noise, steps, cfg, sampler_name, scheduler, positive, negative
 
 def sample_euler(guider, sigmas, extra_args, callback, x, *_):
     options, apply = extra_args["model_options"], guider.model_patcher.model.apply_model
-    around = options.get("model_function_wrapper", lambda _, given: apply(given["input"], given["timestep"], **given["c"]))
+    around = options.get(
+        "model_function_wrapper", lambda _, given: apply(given["input"], given["timestep"], **given["c"])
+    )
     for step, (sigma, following) in enumerate(itertools.pairwise(sigmas)):
         notes = {**options["transformer_options"], "sigmas": sigma[None], "uuids": [uuid.uuid4()]}
         conditions = {"c_crossattn": guider.conds["positive"][0]["text"], "transformer_options": notes}
