@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import time
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +12,6 @@ from helpers import Net, by_engine, by_graph, counting, error, foreign, net_inpu
 from onediff_sd_webui.cache import measurements
 from onediff_sd_webui.cache.about import About
 from onediff_sd_webui.cache.measurements import _processor_seconds_of_others
-from onediff_sd_webui.cache.store import Store
 from onediff_sd_webui.engines.base import Engine, Standing
 from onediff_sd_webui.engines.native import engine as native
 from onediff_sd_webui.engines.registry import ENGINES
@@ -120,20 +118,21 @@ def test_a_race_goes_on_for_three_seconds_within_its_limits_on_rounds(seconds_of
 
 
 @pytest.mark.parametrize("doubt", ["the machine is busy", "the rounds disagree"])
-def test_a_doubtful_verdict_is_not_kept_and_is_timed_again_after_a_pause(doubt, seconds, rival, cache_dir, monkeypatch):
-    net, x, clock = Net(), net_input(), time.perf_counter
-    compiled, seconds["rival"] = od.compile(net.forward, options=WAIT), 0.5
+def test_a_doubtful_race_stands_until_the_user_measures_again(doubt, seconds, rival, monkeypatch):
+    net, x, seconds["rival"] = Net(), net_input(), 0.5
     with monkeypatch.context() as patch:
         if doubt == "the machine is busy":
             patch.setattr(measurements, "_processor_seconds_of_others", itertools.count(0, 1e6).__next__)
         else:
             patch.setitem(seconds, "rival", itertools.chain([0.5], itertools.repeat(3)))
-        with counting() as moved:
-            for _ in range(20):
-                by_engine("replay", compiled, x)
-    assert (moved.recordings, "auto" in {entry.about.engine for entry in Store(cache_dir).entries()}) == (1, False)
-    monkeypatch.setattr(time, "perf_counter", lambda: clock() + measurements.FIRST_PAUSE)
-    by_engine("rival", compiled, x)
+        first = by_engine("replay", od.compile(net.forward, options=WAIT), x)
+    restart()
+    with counting() as moved:
+        assert torch.equal(by_engine("replay", od.compile(net.forward, options=WAIT), x), first)
+    assert (moved.compiles, moved.extra_calls) == (0, 0)
+    compiled = od.compile(net.forward, options=WAIT)
+    with compiled.job.settings.graphs.measurements.again():
+        by_engine("rival", compiled, x)
 
 
 def test_the_work_of_another_program_is_seen():

@@ -1,11 +1,11 @@
-"""Times contenders against each other. Only a clear result is kept, and then a seed keeps its pixels."""
+"""Times contenders against each other. Each result stands, even a doubtful one, so that a seed keeps its pixels."""
 
 import contextlib
 import json
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import psutil
@@ -16,7 +16,6 @@ from .about import About
 LEAST_ROUNDS, MOST_ROUNDS = 3, 9
 ENOUGH_SECONDS = 3  # after which a race needs no more than its least rounds
 LEAST_GAIN = 1.1  # a smaller one may be noise, and is not worth a change in the pixels
-FIRST_PAUSE = 60  # seconds after a doubtful result; each further one makes the pause four times as long
 _BUSY_SHARE = 0.2  # of all cores
 _CLOCK_TICKS = 0.05  # seconds; the system counts processor time coarsely
 
@@ -26,20 +25,38 @@ Times = dict[str, float]  # seconds, by contender
 class Measurements:
     def __init__(self, read: Callable[[str], str | None], save: Callable[[str, str, About], None]) -> None:
         self._read, self._save = read, save
-        self.kept: dict[str, Times] = {}  # in case the folder cannot be written
-        self._doubts: dict[str, tuple[int, float]] = {}  # how many in a row, and when the pause ends
+        self.kept: dict[str, Any] = {}  # in case the folder cannot be written
+        self._made_again: set[str] | None = None
 
-    def recall(self, key: str) -> Times | None:
-        with contextlib.suppress(ValueError, TypeError, AttributeError, RecursionError):
-            times = self.kept.get(key) or json.loads(self._read(key) or "")
-            if times and all(seconds > 0 for seconds in times.values()):
-                return times
+    @contextlib.contextmanager
+    def again(self) -> Iterator[None]:
+        """Meanwhile no earlier result counts, because the user has asked for a measurement."""
+        self._made_again = set()
+        try:
+            yield
+        finally:
+            self._made_again = None
+
+    def stored(self, key: str) -> Any:
+        """What `keep` was given, or None."""
+        if self._made_again is not None and key not in self._made_again:
+            return None
+        with contextlib.suppress(ValueError, RecursionError):
+            return self.kept[key] if key in self.kept else json.loads(self._read(key) or "")
         return None
 
-    def paused_until(self, key: str) -> float | None:
-        """When to time again, if the last result was doubtful."""
-        _, end = self._doubts.get(key, (0, -math.inf))
-        return end if time.perf_counter() < end else None
+    def recall(self, key: str) -> Times | None:
+        """None unless the result was clear."""
+        with contextlib.suppress(TypeError, AttributeError):
+            if (times := self.stored(key)) and all(seconds > 0 for seconds in times.values()):
+                return dict(times)
+        return None
+
+    def is_in_doubt(self, key: str) -> bool:
+        return bool(self.stored(key) == {})
+
+    def leave_in_doubt(self, key: str, about: About) -> None:
+        self.keep(key, about, {})
 
     def take(
         self,
@@ -54,25 +71,35 @@ class Measurements:
         It is doubtful if the machine was busy, or if the median times would be decided otherwise.
         """
         samples: dict[str, list[float]] = {name: [] for name in contenders}
-        start, others = time.perf_counter(), _processor_seconds_of_others()
+        start, load = time.perf_counter(), Load()
         for rounds in range(1, MOST_ROUNDS + 1):
             for name, work in contenders.items():  # in turns, so that a passing load meets them all
                 samples[name].append(timed(work, [device])[1])
             if rounds >= LEAST_ROUNDS and time.perf_counter() - start > ENOUGH_SECONDS:
                 break
-        allowed = _CLOCK_TICKS + _BUSY_SHARE * (psutil.cpu_count() or 1) * (time.perf_counter() - start)
-        was_busy = _processor_seconds_of_others() - others > allowed
         best, usual = ({name: pick(each) for name, each in samples.items()} for pick in (min, statistics.median_low))
-        if was_busy or decide(best) != decide(usual):
-            in_a_row, _ = self._doubts.get(key, (0, 0))
-            self._doubts[key] = in_a_row + 1, time.perf_counter() + FIRST_PAUSE * 4**in_a_row
+        if load.was_high() or decide(best) != decide(usual):
+            self.leave_in_doubt(key, about)
             return None
         return self.keep(key, about, best)
 
-    def keep(self, key: str, about: About, times: Times) -> Times:
-        self.kept[key] = times
-        self._save(key, json.dumps(times), about)
-        return times
+    def keep(self, key: str, about: About, result: dict[str, Any]) -> dict[str, Any]:
+        self.kept[key] = result
+        if self._made_again is not None:
+            self._made_again.add(key)
+        self._save(key, json.dumps(result), about)
+        return result
+
+
+class Load:
+    """That of other programs on the processor, from now on."""
+
+    def __init__(self) -> None:
+        self._start, self._others = time.perf_counter(), _processor_seconds_of_others()
+
+    def was_high(self) -> bool:
+        allowed = _CLOCK_TICKS + _BUSY_SHARE * (psutil.cpu_count() or 1) * (time.perf_counter() - self._start)
+        return _processor_seconds_of_others() - self._others > allowed
 
 
 def winner(usual: str, times: Times) -> str:

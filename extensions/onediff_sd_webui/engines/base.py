@@ -39,13 +39,14 @@ class Task:
     model_bytes: int
     offloads_weights: bool
     attention: passes.Ways = dataclasses.field(default_factory=dict)
+    channels_last: bool = True  # whether images may lie so on a GPU
     threads: int = dataclasses.field(default_factory=torch.get_num_threads)
     layouts: Layouts = dataclasses.field(default_factory=list)  # as the first call on `replay` shows them
 
     @functools.cached_property
     def key(self) -> str:
         text = hashlib.sha256(self.text.encode()).hexdigest()
-        return make_key(text, str(self.is_block), self.mode_identity, str(self.attention))
+        return make_key(text, str(self.is_block), self.mode_identity, str(self.attention), str(self.channels_last))
 
     def after(self, rewrite: passes.Pass) -> str:
         graph = serialise.loads(self.text)

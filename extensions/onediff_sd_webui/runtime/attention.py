@@ -66,7 +66,7 @@ def _times(specs: list[Spec], own: HostAttention | None, measurements: Measureme
             return None
         usual = next(iter(contenders))
         about, decide = About(Subject(part="Attention"), AUTO), functools.partial(winner, usual)
-        times = None if measurements.paused_until(key) else measurements.take(key, about, contenders, device, decide)
+        times = None if measurements.is_in_doubt(key) else measurements.take(key, about, contenders, device, decide)
     return times or {usual: 1.0}
 
 

@@ -1,7 +1,6 @@
 """Chooses the engine for a recording: the one that was named, a stand-in while that one builds, or `auto`'s pick."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -80,19 +79,17 @@ class Choice:
             times = None
         # The favourite is timed against replay alone only on a whole step. A block's few milliseconds are too noisy.
         timed = times or ((REPLAY, usual) if task.is_block else (REPLAY,))
-        may_time = self._job.settings.times and not measurements.paused_until(key)
+        may_time = self._job.settings.times and not measurements.is_in_doubt(key)
         if may_time and any(each.name not in timed and self._on(each) for each in rivals):
             entrants = filter(None, map(self._on, (ENGINES[REPLAY], *rivals)))
             contenders: dict[str, Any] = {each.engine: functools.partial(self._run, each) for each, _ in entrants}
             decide = functools.partial(_winner, usual)
             times = measurements.take(key, About(task.subject, AUTO), contenders, task.device, decide) or times
             self._job.memory.derived.release()  # the losers' too
-            if not measurements.paused_until(key):  # or they are needed for another try
-                ENGINES.release([each.key(task) for each in rivals], but=_winner(usual, times))
+            ENGINES.release([each.key(task) for each in rivals], but=_winner(usual, times))
         best = _winner(usual, times)
         chosen = (self._named(ENGINES[best]) if best in standings else None) or self._on(ENGINES[REPLAY])
         assert chosen is not None
-        chosen.executable.expires_at = measurements.paused_until(key) or math.inf
         chosen.executable.rivals = [each.key(task) for each in rivals if each.is_slow]
         return chosen
 

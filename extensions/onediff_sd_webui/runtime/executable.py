@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -59,7 +58,6 @@ class Executable:
         self.obstacle: Finding | None = None  # why that engine cannot run
         self.awaited: Build | None = None  # the build of that engine
         self.rivals: list[str] = []  # the keys of builds that `auto` would time against it
-        self.expires_at = math.inf  # when `auto` has reason to time it again
         self._chosen_at = job.now
         self._binding = binding
         self._identity = object()
@@ -83,7 +81,7 @@ class Executable:
         if not job.settings.times:
             return False
         rivals = (build for build in map(ENGINES.builds.find, self.rivals) if build and not build.failure)
-        return self.expires_at < job.now or any(self._chosen_at < build.finished_at < job.now for build in rivals)
+        return any(self._chosen_at < build.finished_at < job.now for build in rivals)
 
     def arguments(self, job: Job, inputs: Sequence[Tensor], reachable: list[Tensor]) -> Arguments:
         """With the graph's weights as they are now. Every check of values is made here."""

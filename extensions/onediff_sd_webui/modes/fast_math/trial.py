@@ -59,7 +59,7 @@ def _times_on_a_cpu(key: str, device: torch.device, measurements: Measurements) 
     if not has_bf16_instructions():
         raise Ineligible("this processor has no bf16 instructions")
     times = measurements.recall(key)
-    if times is None and not measurements.paused_until(key):
+    if times is None and not measurements.is_in_doubt(key):
         generator = torch.Generator().manual_seed(0)
         x, weight = (torch.randn(side, _WIDTH, generator=generator, dtype=torch.float32) for side in (_ROWS, _WIDTH))
         ways: dict[str, Callable[..., Any]] = {"ours": fast_linear, "torch": products.product}

@@ -31,7 +31,7 @@ def refuse_without_gain(layers: Sequence[fx.Node], measurements: Measurements) -
         raise Ineligible("it runs only on a CPU; on an RTX card, try fast math")
     key = make_key("int8", machine.identity(device), str(dtype))
     times = measurements.recall(key)
-    if times is None and not measurements.paused_until(key):
+    if times is None and not measurements.is_in_doubt(key):
         try:
             with plain_torch():
                 times = measurements.take(key, About(Subject(part="int8"), AUTO), _ways(device, dtype), device, _gains)
