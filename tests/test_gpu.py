@@ -15,7 +15,7 @@ import onediff_sd_webui as od
 from helpers import by_engine, by_graph, counting, error, merge_a_lora, report_of, restart, unet_inputs
 from onediff_sd_webui.cache.graphs import Graphs
 from onediff_sd_webui.engines import gpu_trials, toolchain
-from onediff_sd_webui.engines.native import gpu_builder, gpu_samples
+from onediff_sd_webui.engines.native import gpu_builder, gpu_kernels, gpu_samples
 from onediff_sd_webui.engines.oneflow import remote as oneflow
 from onediff_sd_webui.engines.registry import ENGINES
 from onediff_sd_webui.engines.replay import cuda_graphs
@@ -81,7 +81,21 @@ class TestKernels:
         with concurrent.futures.ThreadPoolExecutor(1) as other:
             results.append(other.submit(torch.no_grad()(lambda: by_engine("native", unet, *inputs).sample)).result())
         assert error(results[0], eager(*inputs).sample) < TOLERANCE and all(torch.equal(results[0], e) for e in results)
-        assert [each.left_out for each in LOADED.values()] == [set()] * 3
+        assert [set(each.left_out) - {gpu_samples.CHANNELS_LAST} for each in LOADED.values()] == [set()] * 3
+
+    def test_the_layouts_race_in_each_dtype(self):
+        names = [f"{gpu_samples.CHANNELS_LAST} {dtype}" for dtype in ("float16", "float32")]
+        _, verdicts = gpu_trials.try_each(gpu_kernels.WORKER, {}, names, CARD)
+        print(verdicts)
+        assert [set(each) for each in verdicts.values()] == [{"ours", "torch"}] * 2, verdicts
+
+    def test_where_channels_last_loses_the_other_kernels_stay(self, monkeypatch):
+        monkeypatch.setattr(gpu_kernels, "where_channels_last_loses", lambda _: [torch.float16])
+        eager, inputs = diffusers_unet().cuda().half(), on_gpu()
+        unet = od.compile(copy.deepcopy(eager).forward, backend="native")
+        assert error(by_engine("native", unet, *inputs).sample, eager(*inputs).sample) < TOLERANCE
+        names = {op.name for op in unet.executables[0].runner.program.body.ops}
+        assert "cuda_layer_norm" in names and not names & {"to_channels_last", "cuda_group_norm"}
 
 
 class TestFastMath:

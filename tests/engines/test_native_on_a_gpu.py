@@ -10,10 +10,13 @@ import torch
 
 import cuda_emulator
 import onediff_sd_webui as od
+from helpers import diffusers_unet, error, op_names, recorded_unet, run_graph
 from onediff_sd_webui.cache import machine
 from onediff_sd_webui.cache.graphs import Graphs
 from onediff_sd_webui.engines.base import Standing, Task
 from onediff_sd_webui.engines.native import engine, gpu_kernels
+from onediff_sd_webui.engines.program import Program
+from onediff_sd_webui.graph import serialise
 from onediff_sd_webui.kernels.cuda import cards, driver
 from onediff_sd_webui.kernels.cuda.launches import LOADED
 
@@ -32,6 +35,7 @@ def card(emulator, monkeypatch):
     monkeypatch.setattr(cards, "is_nvidia", lambda _: True)
     monkeypatch.setattr(cards, "chip_of", lambda _: 86)
     monkeypatch.setattr(cards, "has_room", lambda *_: True)
+    monkeypatch.setattr(machine, "identity", str)
     monkeypatch.setattr(gpu_kernels, "WORKER", "emulated_card")
     monkeypatch.setattr(gpu_kernels, "build", lambda _, build=gpu_kernels.build: build(CPU))
     monkeypatch.setenv(
@@ -69,6 +73,31 @@ def test_a_kernel_that_is_wrong_crashes_or_is_slower_is_left_out_alone(card, cac
     LOADED.clear()
     monkeypatch.setattr(subprocess, "Popen", None)  # after a restart, nothing is compiled or tried
     assert standing(cache_dir) is Standing.FAVOURITE and left_out() == expected
+
+
+def test_where_channels_last_loses_images_stay_in_the_hosts_layout_and_the_other_kernels_stay(card, cache_dir):
+    def built(dtype, **how):
+        graph, inputs, weights, eager, exact = recorded[dtype]
+        text = serialise.dumps(graph).replace('"cpu"', '"cuda:0"')
+        task = Task(text, gpu, False, {}, "", Graphs(cache_dir), None, 1, False, **how)
+        graph = serialise.loads(native.build(task, None).replace('"cuda:0"', '"cpu"'))
+        assert error(run_graph(graph, inputs, weights), exact) < max(1e-5, 1.5 * error(eager, exact))
+        ours = {name for name in op_names(graph) if name.startswith("cuda_") or "channels_last" in name}
+        return ours, bool(Program(graph).channels_last_weights), native.key(task)
+
+    recorded = {dtype: recorded_unet(diffusers_unet, dtype, size=8) for dtype in (torch.float32, torch.bfloat16)}
+    native, gpu = engine.Native("native"), torch.device("cuda", 0)
+    *_, key_where_it_wins = built(torch.float32)
+    card(channels_last_in_float32="is slow", channels_last_in_bfloat16="is level")
+    assert native.load_kernels(Graphs(cache_dir), gpu) is None
+
+    on_tokens = {"cuda_layer_norm", "cuda_geglu"}
+    ours, turns_weights, key = built(torch.float32)
+    assert ours == on_tokens and not turns_weights and key != key_where_it_wins
+    ours, turns_weights, key = built(torch.bfloat16)
+    assert ours > {*on_tokens, "cuda_group_norm", "to_channels_last"} and turns_weights
+    ours, turns_weights, key_once_dropped = built(torch.bfloat16, channels_last=False)
+    assert ours == on_tokens and not turns_weights and key_once_dropped != key
 
 
 @pytest.mark.parametrize("when", ["before", "during"])

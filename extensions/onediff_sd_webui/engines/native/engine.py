@@ -1,5 +1,6 @@
 """Gets the kernels into this process, from the cache or by a build of a few seconds, and puts them into graphs."""
 
+import functools
 import threading
 from collections.abc import Sequence
 from types import ModuleType
@@ -11,6 +12,7 @@ from ...cache.about import About, Subject
 from ...cache.graphs import Graphs
 from ...cache.store import make_key
 from ...kernels.cuda.libraries import NvidiaError
+from ...kernels.cuda.nvrtc import DTYPES
 from ...passes import Pass
 from ...reporting import notify, stats
 from .. import toolchain
@@ -45,7 +47,12 @@ class Native(Engine):
         return self._failures.get(key) or (toolchain.why_no_kernels(device) if needs_a_compiler else None)
 
     def own_passes(self, task: Task) -> Sequence[Pass]:
-        return [use_cuda_kernels if task.device.type == "cuda" else use_cpp_kernels]
+        if task.device.type != "cuda":
+            return [use_cpp_kernels]
+        return [functools.partial(use_cuda_kernels, in_hosts_layout=_in_hosts_layout(task))]
+
+    def key(self, task: Task) -> str:
+        return make_key(super().key(task), str(_in_hosts_layout(task)))
 
     def standing(self, task: Task) -> Standing:
         if _kernels_for(task.device).why_unsuited(task.device):
@@ -101,6 +108,10 @@ class Native(Engine):
 
     def _kernels_key(self, device: torch.device) -> str:
         return make_key(self.name, toolchain.identity(), machine.identity(device))
+
+
+def _in_hosts_layout(task: Task) -> list[torch.dtype]:
+    return gpu_kernels.where_channels_last_loses(task.device) if task.channels_last else [*DTYPES.values()]
 
 
 def _kernels_for(device: torch.device) -> ModuleType:

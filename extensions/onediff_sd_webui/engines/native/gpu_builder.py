@@ -1,4 +1,4 @@
-"""Runs in the worker: compiles the CUDA kernels, and compares and times each against torch."""
+"""Runs in the worker: compiles the CUDA kernels, and compares and times each against torch, and channels-last too."""
 
 import base64
 import functools
@@ -10,6 +10,7 @@ from torch import Tensor
 from ...capture.canonical import tensors_in
 from ...capture.structure import map_leaves
 from ...graph.ops import OPS
+from ...kernels.channels_last import to_channels_last
 from ...kernels.cuda import cards, driver, nvrtc, ops
 from ...kernels.cuda import token_ops as token_ops  # which enter the table of ops
 from ...kernels.cuda.launches import LOADED, ON_TORCH, Launches, Loaded
@@ -19,6 +20,7 @@ from ..workers.wire import Message, Progress
 from . import gpu_samples
 
 _LIMITS = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 1e-5}
+_LIMIT_BETWEEN_LAYOUTS = 2e-2  # each may take another of cuDNN's algorithms, and fp32 may run as TF32
 
 
 @torch.no_grad()
@@ -27,6 +29,8 @@ def handle(message: Message, _blocks: list[bytearray], _report: Progress) -> tup
     torch.cuda.set_device(device)  # or a context would be made on the first card too
     if "try" in message:
         kernel, dtype = message["try"].split()
+        if kernel == gpu_samples.CHANNELS_LAST:
+            return try_channels_last(nvrtc.DTYPES[dtype], device), []
         return try_kernel(kernel, nvrtc.DTYPES[dtype], device), []
     compiler = nvrtc.Compiler()
     images = {name: compiler.compile(name, cards.chip_of(device)) for name in nvrtc.DTYPES}
@@ -51,3 +55,16 @@ def try_kernel(kernel: str, dtype: torch.dtype, device: torch.device) -> Message
         if fault:
             return {"fault": fault}
     return gpu_trials.race(ours, theirs, device)
+
+
+def try_channels_last(dtype: torch.dtype, device: torch.device) -> Message:
+    """It can be far slower on a card that has no tensor cores for this dtype."""
+    plain = gpu_samples.convolutions(dtype, device)
+    turned = [(to_channels_last(x), to_channels_last(weight)) for x, weight in plain]
+    ours, theirs = (functools.partial(_convolve, each) for each in (turned, plain))
+    fault = gpu_trials.check(ours, theirs(), _LIMIT_BETWEEN_LAYOUTS)
+    return {"fault": fault} if fault else gpu_trials.race(ours, theirs, device)
+
+
+def _convolve(operands: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
+    return [torch.conv2d(x, weight, padding=1) for x, weight in operands]

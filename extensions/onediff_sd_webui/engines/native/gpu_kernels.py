@@ -11,7 +11,7 @@ from ...kernels.cuda.launches import LOADED, Loaded
 from ...reporting import notify
 from ..diagnosis import USE_ANOTHER_ENGINE, Finding
 from ..gpu_trials import try_each
-from .gpu_samples import KERNELS
+from .gpu_samples import CHANNELS_LAST, KERNELS, TRIED
 
 WORKER = f"{__package__}.gpu_builder"
 OLDEST_CHIP = 70
@@ -27,7 +27,7 @@ def why_unsuited(device: torch.device) -> Finding | None:
 
 def build(device: torch.device) -> str:
     """The body of a cache entry."""
-    names = [f"{kernel} {dtype}" for dtype in nvrtc.DTYPES for kernel in KERNELS]
+    names = [f"{kernel} {dtype}" for dtype in nvrtc.DTYPES for kernel in TRIED]
     images, verdicts = try_each(WORKER, {}, names, device)
     return json.dumps({"images": images, "verdicts": verdicts})
 
@@ -35,10 +35,17 @@ def build(device: torch.device) -> str:
 def load(body: str, device: torch.device) -> None:
     entry, loaded, faults = json.loads(body), {}, []
     for name, dtype in nvrtc.DTYPES.items():
-        verdicts = {kernel: entry["verdicts"][f"{kernel} {name}"] for kernel in KERNELS}
+        verdicts = {kernel: entry["verdicts"][f"{kernel} {name}"] for kernel in TRIED}
         left_out = {kernel for kernel, each in verdicts.items() if "fault" in each or winner("ours", each) != "ours"}
         loaded[device, dtype] = Loaded(driver.Module(base64.b64decode(entry["images"][name]), device), left_out)
-        faults += [f"{kernel} in {name} ({each['fault']})" for kernel, each in verdicts.items() if "fault" in each]
+        # Channels-last fails without a word, since an old card may have no convolution in bf16 at all.
+        faults += [f"{kernel} in {name} ({fault})" for kernel in KERNELS if (fault := verdicts[kernel].get("fault"))]
     LOADED.update(loaded)
     if faults:
         notify(f"torch stands in for the kernels that failed their trial on this card: {', '.join(faults)}")
+
+
+def where_channels_last_loses(device: torch.device) -> list[torch.dtype]:
+    """Known once the kernels are loaded."""
+    loaded = {dtype: LOADED.get((device, dtype)) for dtype in nvrtc.DTYPES.values()}
+    return [dtype for dtype, each in loaded.items() if each and CHANNELS_LAST in each.left_out]

@@ -1,6 +1,7 @@
-"""Keeps images on a GPU channels-last, as tensor cores want them, and fuses the work between the matmuls."""
+"""Fuses the work between a GPU's matmuls, and keeps its images channels-last unless that layout loses."""
 
 import math
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -17,23 +18,29 @@ from ...passes.patterns import geglu_input, sole_user
 from ...passes.tokens import use_token_kernels
 
 _TO_PIXELS, _TO_CHANNELS = (0, 2, 3, 1), (0, 3, 1, 2)
+_GROUP_NORMS = ("group_norm", "wide_group_norm")
 
 
-def use_cuda_kernels(graph: fx.Graph) -> None:
+def use_cuda_kernels(graph: fx.Graph, in_hosts_layout: Collection[torch.dtype] = ()) -> None:
+    """`in_hosts_layout`: the dtypes whose images must not be turned channels-last."""
     use_token_kernels(graph, _suits, cuda_joined_norms, cuda_joined_terms)
     drop_unused(graph)
-    for names, rewrite in (
-        (("cuda_joined_terms",), _lone_gelu),
-        (("add_biased",), _sum),
-        (("conv2d",), _convolution),
-        (("upsampled_conv",), _upsampled_convolution),
-        (("group_norm", "wide_group_norm"), _group_norm),
-        (("layer_norm",), _layer_norm),
-        (("mul",), _geglu),
-    ):
-        for node in filter(_suits, calls(graph, *names)):
-            rewrite(graph, node)
-        drop_unused(graph)
+    _rewrite_each(graph, _lone_gelu, "cuda_joined_terms")
+    # One layout for the whole graph, or a norm in fp32 would reorder what the convolutions around it leave alone.
+    deciding = [*calls(graph, "conv2d", "upsampled_conv")] or calls(graph, *_GROUP_NORMS)
+    if not any(spec(node).dtype in in_hosts_layout for node in deciding):
+        _rewrite_each(graph, _sum, "add_biased")
+        _rewrite_each(graph, _convolution, "conv2d")
+        _rewrite_each(graph, _upsampled_convolution, "upsampled_conv")
+        _rewrite_each(graph, _group_norm, *_GROUP_NORMS)
+    _rewrite_each(graph, _layer_norm, "layer_norm")
+    _rewrite_each(graph, _geglu, "mul")
+
+
+def _rewrite_each(graph: fx.Graph, rewrite: Callable[[fx.Graph, Any], None], *names: str) -> None:
+    for node in filter(_suits, calls(graph, *names)):
+        rewrite(graph, node)
+    drop_unused(graph)
 
 
 def _suits(node: Any) -> bool:

@@ -17,6 +17,8 @@ KERNELS = (
     "cuda_joined_terms",
     "digest",
 )
+CHANNELS_LAST = "channels_last"  # no kernel of ours, but it is tried and left out like one
+TRIED = (*KERNELS, CHANNELS_LAST)
 TYPICAL = (2, 640, 64, 64)
 AWKWARD = ((3, 96, 7, 13), (1, 1280, 1, 5))
 
@@ -53,3 +55,11 @@ def arguments_for(kernel: str, shape: tuple[int, ...], dtype: torch.dtype, devic
             activated = Term(random(*tokens), TANH_GELU), Term(random(*tokens), SILU, random(*tokens))
             return [list(each) for each in (gated, *activated)], -1
     return image(), random(*tokens), random(channels)
+
+
+def convolutions(dtype: torch.dtype, device: torch.device) -> list[tuple[Tensor, Tensor]]:
+    """The image and the weight of a ResBlock's convolution at two levels of a UNet, in the plain layout."""
+    batch, channels, height, width = TYPICAL
+    shapes = (batch, channels // 2, height, width), (batch, channels, height // 2, width // 2)
+    images = [torch.randn(shape, dtype=dtype, device=device) for shape in shapes]
+    return [(x, x.new_empty(x.shape[1], x.shape[1], 3, 3).normal_(std=0.02)) for x in images]
