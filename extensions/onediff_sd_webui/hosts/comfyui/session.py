@@ -60,14 +60,16 @@ class ComfySession:
         try:
             with self.display.unless_stopped(wish):
                 yield report
+            use = Use.of(report)
         except BaseException:
             self.parts.free_memory()
             raise
         finally:
+            report.models.clear()  # each model keeps its latest report, and must not keep the others alive
             for key in report.keys:
                 self.graphs.note_use(key)
         wish.keys.update(report.keys if report.sped_up else ())
-        self.display.add(wish, Use.of(report))
+        self.display.add(wish, use)
 
     @contextlib.contextmanager
     def job(self, model: CompiledModel, settings: Settings, report: WatchedReport) -> Iterator[None]:

@@ -89,7 +89,9 @@ async def open_the_gate(_request):
 
 @PromptServer.instance.routes.get("/probe")
 async def state(_request):
-    modules = [each for loaded in model_management.loaded_models() for each in loaded.model.modules()]
+    if None in (patchers := model_management.loaded_models()):
+        return web.json_response({"left_behind": "a model that ComfyUI has dropped"})
+    modules = [each for loaded in patchers for each in loaded.model.modules()]
     left = sum("onediff" in type(vars(each).get("forward")).__module__ for each in modules)
     turned = sum(not weight.is_contiguous() for each in modules for weight in each.parameters(recurse=False))
     return web.json_response({"left_behind": left + turned})
