@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from ...cache.about import Subject
 from ...capture.host import Sampling
+from ...capture.patches import describe_callable
 from ...kernels.cuda import cards
 from ...modes.registry import beside_other_skipping
 from ..parts import CONTROL_MODEL, PIXELS_PER_LATENT, decoder_bytes, name_of_denoiser, size_in_pixels
-from ..patchers import options
+from ..patchers import options, overrides
 from ..patchers.host import with_noise_of
 from ..samplers import adds_noise
 from ..trials import WARM_UP_STEPS
@@ -99,6 +100,8 @@ def _attached(
         patcher.model,
         beside_other_skipping(wish.modes, options.step_skipper(patcher.model_options), teller(report)),
     )
+    if override := guider.model_options.get(options.NAME, {}).get(overrides.KEY):
+        report.attention_override = describe_callable(host, override)
     host.passes += 1
     host.present = with_noise_of(base.model_sampling, Sampling(host.passes, steps, adds_noise=is_noisy))
     host.weights_stay = not patcher.hook_patches  # those write other weights for each prompt and step

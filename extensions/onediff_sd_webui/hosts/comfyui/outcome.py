@@ -8,6 +8,7 @@ from ...modes.base import Level
 from ...modes.registry import MODES
 from ...runtime.job import Report
 from ..parts import CONTROL_MODEL, VAE_DECODER, VAE_ENCODER
+from ..patchers import overrides
 from ..summary import changes_in_words, exceptions
 from .authors import node_behind
 from .measuring import Gain
@@ -87,9 +88,11 @@ def _sentence(clause: str) -> str:
     return f"{clause[0].upper()}{clause[1:]}."
 
 
-def _left_out(report: Report) -> list[str]:
+def _left_out(report: WatchedReport) -> list[str]:
     patched = {name: cause for name, cause in report.patched.items() if cause != PACKED}  # the share tells of those
     phrases = exceptions(Report(sped_up=report.sped_up, left_out=report.left_out, patched=patched), node_behind)
+    if report.attention_override and any(cause.endswith(overrides.KEY) for _, cause in report.notices):  # as a break
+        phrases.append(f"the attention that {node_behind(f'({report.attention_override})')} replaces")
     remarks = [f"OneDiff does not compile {phrase}" for phrase in phrases]
     if not all(map(node_behind, set(report.left_out.values()))):
         remarks.append("ComfyUI's console says why")

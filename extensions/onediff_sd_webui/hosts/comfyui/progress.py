@@ -15,6 +15,7 @@ class WatchedReport(Report):
     def __init__(self, show: Callable[[str, float | None], None]) -> None:
         """`show` takes a text, and the share that is done if that is known."""
         self.models: list[tuple[str, nn.Module]] = []  # those whose jobs write to it, with their names
+        self.attention_override = ""  # the description of its code
         self.seconds_preparing = 0.0
         self._show = show
         self._compiling: str | None = None
