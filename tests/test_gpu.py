@@ -13,6 +13,7 @@ from torch.nn import functional
 import helpers
 import onediff_sd_webui as od
 from helpers import by_engine, by_graph, counting, error, merge_a_lora, report_of, restart, unet_inputs
+from onediff_sd_webui.cache import measurements
 from onediff_sd_webui.cache.graphs import Graphs
 from onediff_sd_webui.engines import gpu_trials, toolchain
 from onediff_sd_webui.engines.native import gpu_builder, gpu_kernels, gpu_samples
@@ -133,6 +134,28 @@ class TestAttention:
         compiled = od.compile(lambda q, k: functional.scaled_dot_product_attention(q, k, k), backend="replay")
         assert error(by_graph(compiled, q, k), functional.scaled_dot_product_attention(q, k, k)) < TOLERANCE
         assert "fused_attention" in [op.name for op in compiled.executables[0].runner.program.body.ops]
+
+    @pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch's order is fixed")
+    @pytest.mark.parametrize("first", ["CUDNN_ATTENTION", "EFFICIENT_ATTENTION"])
+    @pytest.mark.parametrize("why", ["a mask", "causal", "little VRAM", "a busy machine"])
+    def test_without_a_clear_race_it_gives_the_hosts_bits_also_after_a_restart(self, first, why, monkeypatch):
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+
+        def attend(q, mask):
+            with sdpa_kernel([getattr(SDPBackend, first), SDPBackend.FLASH_ATTENTION, SDPBackend.MATH], True):
+                masked = mask if why == "a mask" else None
+                return functional.scaled_dot_product_attention(q, q, q, masked, is_causal=why == "causal")
+
+        q, mask = torch.randn(2, 1024, 8, 64).cuda().half().transpose(1, 2), torch.randn(1024, 1024).cuda().half()
+        for is_first_start in (True, False):
+            restart()
+            with monkeypatch.context() as patch:
+                if is_first_start:
+                    patch.setattr(cards, "has_room", lambda *_: why != "little VRAM")
+                    patch.setattr(measurements.Load, "was_high", lambda _: why == "a busy machine")
+                compiled = od.compile(attend, backend="replay")
+                results = [by_graph(compiled, q, mask) for _ in range(6)]  # the last ones come from a capture
+            assert all(torch.equal(each, attend(q, mask)) for each in results)
 
 
 class TestCaptures:

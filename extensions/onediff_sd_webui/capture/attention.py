@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from ..graph.ambient import Ambient, autocast_state
+from ..graph.attention_order import NOTED_ORDER, Order
 from ..graph.nodes import Spec, add_call, add_permute, spec
 
 _SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
@@ -50,6 +51,7 @@ class AttentionSpan:
     given: tuple[Tensor, ...] = ()  # Q, K and V, for a function without projections
     takes_heads_first: bool = False
     gives_heads_first: bool = False
+    order: Order = ()  # in force when the function called torch's, if it did
     _projected: dict[int, Tensor] = field(default_factory=dict)
     _operands: list[fx.Node] = field(default_factory=list)
 
@@ -77,6 +79,7 @@ class AttentionSpan:
             q, k, v = (_cast(graph, each, torch.float32) for each in (q, k, v))
         heads_first = spec(q)._replace(shape=(*spec(q).shape[:3], spec(v).shape[3]))
         attended = add_call(graph, "attention", heads_first, q, k, v, None, False, None)
+        attended.meta[NOTED_ORDER] = self.order
         merged = _cast(graph, attended, narrow)
         if not self.gives_heads_first:
             merged = add_permute(graph, merged, _SWAP_HEADS_AND_TOKENS)

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from torch.nn import functional
 
 from ..graph.ambient import autocast_state
+from ..graph.attention_order import NOTED_ORDER, order_in_force, settle_order
 from ..graph.host_calls import HostFunctions
 from ..graph.nodes import (
     INPUT,
@@ -42,6 +43,7 @@ _PLAIN_ARGUMENTS = (bool, int, float, str, type(None), type(...), torch.dtype, t
 _PROJECTIONS = (functional.linear, torch.conv2d)
 _TRUTH_OPS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "greater", "less", "not", "logical"})  # they give bool
 _NEW_DATA = "data ="
+_ATTENTION = "scaled_dot_product_attention"
 
 
 @dataclass
@@ -69,6 +71,8 @@ class Transcript:
         self._hosts_attention: list[HostAttention | None] = []
         self._without_role = {id(tensor): self.values.node(tensor) for tensor in inputs}
         self._roles_given: set[str] = set()
+        for device in {each.device for each in inputs if each.is_cuda}:
+            settle_order(device)
 
     @property
     def _graph(self) -> fx.Graph:
@@ -137,6 +141,8 @@ class Transcript:
     def note(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         span, values = self.attention, self.values
         if span is not None and span.is_open:
+            if name_of(function) == _ATTENTION:
+                span.order = order_in_force()
             if not span.given and function in _PROJECTIONS and values.weight_behind(args[1]) is span.output_projection:
                 self.close_attention(span, args[0])
             elif not self._converts_a_weight(function, args):
@@ -154,6 +160,8 @@ class Transcript:
             self._note_write(call, args[0], name_of(function))
         elif isinstance(result, Tensor):
             node = self._add(call, result)
+            if name_of(function) == _ATTENTION:
+                node.meta[NOTED_ORDER] = order_in_force()
             if any(result is each for each in args):  # as from a dropout, or a reshape that changes nothing
                 return
             storage = self._storage_among((call.args, call.kwargs), result)

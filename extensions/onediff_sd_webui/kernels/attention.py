@@ -1,15 +1,17 @@
-"""Attention on one of torch's fused kernels, or by the host's own function."""
+"""Attention on one of torch's fused kernels, in the host's order of them, or by the host's own function."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..graph.attention_order import Order, call_under
 from ..graph.host_calls import lent
-from ..graph.ops import Kind, define
+from ..graph.ops import Kind, attention, define, grouped_attention
 
 HOST = "host"
-# Called directly, since `sdpa_kernel` chooses by flags that all threads share. In torch's own order of preference.
+# Called directly, since `sdpa_kernel` chooses by flags that all threads share.
 FUSED: dict[str, Callable[..., tuple[Tensor, ...]]] = {
     "flash": lambda *qkv, scale: torch.ops.aten._scaled_dot_product_flash_attention(*qkv, scale=scale),
     "efficient": lambda *qkv, scale: torch.ops.aten._scaled_dot_product_efficient_attention(
@@ -42,6 +44,13 @@ def _aligned(x: Tensor) -> Tensor:
     if last == 1 and not any(each % _ALIGNMENT for each in (*others, x.storage_offset())):
         return x
     return x.clone(memory_format=torch.contiguous_format)
+
+
+@define(Kind.PRODUCT, allocates=True)
+def ordered_attention(order: Order, is_grouped: bool, *arguments: Any) -> Tensor:
+    """torch chooses the backend, as it did for the host."""
+    attended: Tensor = call_under(order, (grouped_attention if is_grouped else attention).function, *arguments)
+    return attended
 
 
 @define(Kind.PRODUCT)

@@ -5,14 +5,25 @@ from typing import Any
 
 from torch import fx
 
-from ..graph.nodes import calls, replace, spec
-from ..kernels.attention import HOST, fused_attention, host_attention
+from ..graph.attention_order import Order
+from ..graph.nodes import calls, is_call, replace, spec
+from ..kernels.attention import HOST, fused_attention, host_attention, ordered_attention
 from .host_calls import can_read_at
 from .patterns import is_plain_attention, sole_user, widens
 
 ANY_SHAPE = "any"
 UNCAPTURED_HOST = "host, uncaptured"
-Ways = Mapping[str, str]  # by shape: a fused backend, or one of the host's two
+Way = str | Order  # a fused backend, one of the host's two, or an order in which torch tries its backends
+Ways = Mapping[str, Way]  # by shape
+
+
+def attentions_in(graph: fx.Graph) -> list[Any]:
+    return [*calls(graph, "attention", "grouped_attention")]
+
+
+def can_race(node: Any) -> bool:
+    """Whether a fused kernel or the host's function could be called directly."""
+    return is_call(node, "attention") and is_plain_attention(node)
 
 
 def without_upcast(node: Any) -> tuple[Any, list[Any]]:
@@ -27,13 +38,17 @@ def without_upcast(node: Any) -> tuple[Any, list[Any]]:
 
 def shape_of(node: Any) -> str:
     """Without the batch, of which cond and uncond may share half."""
-    return " ".join(f"{spec(each).shape[1:]} {spec(each).dtype}" for each in without_upcast(node)[1])
+    shape = " ".join(f"{spec(each).shape[1:]} {spec(each).dtype}" for each in without_upcast(node)[1])
+    return shape if can_race(node) else f"unraced {shape}"
 
 
 def use_attention_ways(graph: fx.Graph, ways: Ways) -> None:
-    for node in filter(is_plain_attention, calls(graph, "attention")):
-        way, (last, operands), scale = ways.get(shape_of(node), ways.get(ANY_SHAPE)), without_upcast(node), node.args[5]
-        if way in (HOST, UNCAPTURED_HOST):
+    for node in attentions_in(graph):
+        way = ways.get(shape_of(node), ways.get(ANY_SHAPE) if can_race(node) else None)
+        (last, operands), scale = without_upcast(node), node.args[5]
+        if isinstance(way, tuple):
+            replace(node, ordered_attention, way, is_call(node, "grouped_attention"), *node.args)
+        elif way in (HOST, UNCAPTURED_HOST):
             if scale is None:
                 replace(last, host_attention, *operands, way == HOST)
         elif way is not None:

@@ -120,7 +120,7 @@ def shared_by_halves(graph: fx.Graph) -> set[Any]:
 
 
 def is_a_transformers_block(graph: fx.Graph) -> bool:
-    return any(calls(graph, "attention", "fused_attention", "host_attention")) and not any(
+    return any(calls(graph, "attention", "fused_attention", "ordered_attention", "host_attention")) and not any(
         calls(graph, "group_norm", "wide_group_norm", "conv2d")
     )
 

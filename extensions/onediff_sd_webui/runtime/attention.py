@@ -16,61 +16,82 @@ from ..capture.attention import HostAttention, Method
 from ..engines.diagnosis import is_out_of_memory
 from ..engines.registry import AUTO
 from ..graph.ambient import plain_torch
-from ..graph.nodes import Spec, calls, main_device, spec
+from ..graph.attention_order import MATH, NOTED_ORDER, Order, call_under, order_in_force
+from ..graph.nodes import Spec, main_device, spec
 from ..kernels.accuracy import relative_error
 from ..kernels.attention import FUSED, HOST, fused_attention, may_try
 from ..kernels.cuda import cards
-from ..passes.attention_ways import ANY_SHAPE, UNCAPTURED_HOST, Ways, shape_of, without_upcast
-from ..passes.patterns import is_plain_attention
+from ..passes.attention_ways import (
+    ANY_SHAPE,
+    UNCAPTURED_HOST,
+    Way,
+    Ways,
+    attentions_in,
+    can_race,
+    shape_of,
+    without_upcast,
+)
 
 _SPARE_BYTES = 256 << 20
 _CALLS_PER_TURN = 3
 _QUERIES_CHECKED = 64
 _LARGEST_ERROR = 2e-2
+_ABOUT = About(Subject(part="Attention"), AUTO)
 
 
 def choose_ways(graph: fx.Graph, own: HostAttention | None, measurements: Measurements) -> Ways:
-    """A shape that gets no way runs on torch's own choice."""
-    device = main_device(graph)
+    """Without a race, an attention runs as the host would run it. One that gets no way runs on torch's own choice."""
+    device, ways = main_device(graph), dict[str, Way]()
     hosts_way = HOST if own and own.method is Method.FUSED else UNCAPTURED_HOST
     is_raced = cards.is_nvidia(device)
     if own and (own.method is Method.CHOSEN or not (is_raced or device.type == "cpu")):
-        return {ANY_SHAPE: hosts_way}
-    ways = {}
-    shapes = {shape_of(node): node for node in calls(graph, "attention") if is_raced and is_plain_attention(node)}
-    for shape, node in shapes.items():
-        times = _times([spec(each) for each in without_upcast(node)[1]], own, measurements)
-        # What the host would do stays unless another is clearly faster. One that works in chunks never is.
-        order = [HOST, *FUSED] if hosts_way == HOST else [*FUSED, HOST]
-        if way := _fastest(order, times) if times else own and HOST:
-            ways[shape] = hosts_way if way == HOST else way
+        ways[ANY_SHAPE] = hosts_way
+    if not (is_raced or device.type == "cuda"):  # no other device heeds the order
+        return ways
+    for shape, node in {shape_of(node): node for node in attentions_in(graph)}.items():
+        order = node.meta.get(NOTED_ORDER) or order_in_force()
+        if not (can_race(node) and (own or is_raced)):
+            ways[shape] = order
+        elif ANY_SHAPE not in ways:
+            way = _raced([spec(each) for each in without_upcast(node)[1]], own, order, measurements) or (own and HOST)
+            ways[shape] = hosts_way if way == HOST else way or order
     return ways
 
 
-def _fastest(order: list[str], times: Times) -> str | None:
-    known = {name: times[name] for name in order if name in times}
+def _raced(specs: list[Spec], own: HostAttention | None, order: Order, measurements: Measurements) -> str | None:
+    """None if there is no race: for want of room, or because the host would use no fused kernel. Each answer stands."""
+    device, shapes = specs[0].device, str([each[:2] for each in specs])
+    key = make_key("attention", shapes, own.name if own else "", str(order), machine.identity(device))
+    # What the host would do stays unless another is clearly faster. One that works in chunks never is.
+    names = [HOST, *order] if own and own.method is Method.FUSED else [*order, HOST]
+    if (times := measurements.recall(key)) and (fastest := _fastest(names, times)):
+        return fastest
+    for way in (None, *names):
+        if measurements.stored(key) == _untimed(way):
+            return way
+    usual = None
+    if cards.has_room(device, 4 * sum(each.bytes for each in specs) + _SPARE_BYTES):
+        with plain_torch():
+            contenders = _contenders(specs, own, order)
+            if next((name for name in order if name in contenders or name == MATH), MATH) != MATH:
+                usual = next(iter(contenders))
+                if times := measurements.take(key, _ABOUT, contenders, device, functools.partial(winner, usual)):
+                    return winner(usual, times)
+    measurements.keep(key, _ABOUT, _untimed(usual))
+    return usual
+
+
+def _untimed(way: str | None) -> dict[str, str]:
+    """What is stored in the place of times. It names the way, since finding one that works takes room and calls."""
+    return {"untimed": way} if way else {}
+
+
+def _fastest(names: list[str], times: Times) -> str | None:
+    known = {name: times[name] for name in names if name in times}
     return winner(next(iter(known)), known) if known else None
 
 
-def _times(specs: list[Spec], own: HostAttention | None, measurements: Measurements) -> Times | None:
-    """None if no fused way works, or if there is no room to find out."""
-    device = specs[0].device
-    key = make_key("attention", str([each[:2] for each in specs]), own.name if own else "", machine.identity(device))
-    if times := measurements.recall(key):
-        return times
-    if not cards.has_room(device, 4 * sum(each.bytes for each in specs) + _SPARE_BYTES):
-        return None
-    with plain_torch():
-        contenders = _contenders(specs, own)
-        if not contenders.keys() & FUSED.keys():
-            return None
-        usual = next(iter(contenders))
-        about, decide = About(Subject(part="Attention"), AUTO), functools.partial(winner, usual)
-        times = None if measurements.is_in_doubt(key) else measurements.take(key, about, contenders, device, decide)
-    return times or {usual: 1.0}
-
-
-def _contenders(specs: list[Spec], own: HostAttention | None) -> dict[str, Callable[[], Any]]:
+def _contenders(specs: list[Spec], own: HostAttention | None, order: Order) -> dict[str, Callable[[], Any]]:
     """Those that give the right result, the usual one first."""
     device = specs[0].device
     generator = torch.Generator(device).manual_seed(0)  # the host's own must not advance
@@ -79,7 +100,7 @@ def _contenders(specs: list[Spec], own: HostAttention | None) -> dict[str, Calla
         for (batch, heads, tokens, size), dtype, _ in specs
     )
     ways: dict[str, Callable[[], Tensor]] = {
-        name: functools.partial(fused_attention, q, k, v, None, name) for name in FUSED
+        name: functools.partial(fused_attention, q, k, v, None, name) for name in order if name in FUSED
     }
     score_bytes = math.prod(q.shape[:3]) * k.shape[2] * torch.float32.itemsize
     if own and own.method is Method.FUSED:
@@ -91,7 +112,8 @@ def _contenders(specs: list[Spec], own: HostAttention | None) -> dict[str, Calla
 
     def works(name: str, way: Callable[[], Tensor]) -> bool:
         try:
-            return (name == HOST or may_try(name, q, k, v)) and relative_error(way()[last], expected) <= _LARGEST_ERROR
+            is_allowed = name == HOST or call_under(order, may_try, name, q, k, v)
+            return is_allowed and relative_error(way()[last], expected) <= _LARGEST_ERROR
         except (RuntimeError, AttributeError) as error:  # this torch or this card lacks it
             if is_out_of_memory(error):
                 raise
