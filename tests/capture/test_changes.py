@@ -1,5 +1,6 @@
 """Whatever changes about a compiled model, the next call gives the new result."""
 
+import contextlib
 import contextvars
 import copy
 import functools
@@ -17,6 +18,7 @@ from torch.nn import functional
 
 import onediff_sd_webui as od
 from helpers import Block, Net, by_graph, counting, error, net_input
+from onediff_sd_webui.capture.snapshot import Snapshot
 from onediff_sd_webui.weights import derived
 
 GAIN = 2.0
@@ -337,3 +339,27 @@ def test_derived_weights_keep_to_their_budget_and_the_result_stays(monkeypatch):
     limited = od.compile(net.forward)
     assert torch.equal(by_graph(limited, x), expected)
     assert limited.job.memory.derived.bytes_held == one_layer
+
+
+@pytest.mark.parametrize("fault", [MemoryError, KeyboardInterrupt])
+@pytest.mark.parametrize("when", ["after a change", "while recording"])
+def test_a_snapshot_that_an_error_cut_short_is_not_relied_on(when, fault, monkeypatch):
+    def scaled(x):
+        return x.sin() * GAIN
+
+    def add_or_fail(snapshot, container, key, *args, **kwargs):
+        if key == "GAIN" and faults:
+            raise faults.pop()
+        add(snapshot, container, key, *args, **kwargs)
+
+    compiled, x, add, faults = od.compile(scaled), torch.randn(8), Snapshot.add, [fault]
+    if when == "after a change":
+        by_graph(compiled, x)
+        monkeypatch.setitem(globals(), "GAIN", 3.0)
+    monkeypatch.setattr(Snapshot, "add", add_or_fail)
+    with contextlib.suppress(KeyboardInterrupt):
+        assert torch.equal(compiled(x), scaled(x))
+    assert not faults
+    for gain in (3.0, 4.0):
+        monkeypatch.setitem(globals(), "GAIN", gain)
+        assert torch.equal(by_graph(compiled, x), scaled(x))

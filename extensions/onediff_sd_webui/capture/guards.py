@@ -1,10 +1,11 @@
 """Tells whether a region's recordings still describe its code and state, and whether it may be recorded at all."""
 
 import builtins
+import contextlib
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -80,7 +81,8 @@ class Guards:
         """Those that are expected count as arguments from now on. Returns the new ones."""
         if attributes := self._patches.stores.still_guarded_in(self.snapshot.tables):
             self.stored += tuple(attributes)
-            self._take_snapshot()
+            with self._filling_the_snapshot():  # the present one does not fit `stored` any more
+                self._take_snapshot()
         return attributes
 
     def trust(self, code: types.CodeType, namespace: dict[str, Any]) -> Trust:
@@ -117,8 +119,9 @@ class Guards:
 
     def _add(self, thing: Any, addition: Callable[[], None]) -> None:
         if id(thing) not in self._additions:
+            with self._filling_the_snapshot():
+                addition()
             self._additions[id(thing)] = addition
-            addition()
 
     def _refresh(self) -> None:
         before = self.snapshot  # it keeps its objects alive until the comparison is over, so no id can be reused
@@ -128,12 +131,23 @@ class Guards:
     def _take_snapshot(self) -> None:
         self.snapshot = snapshot = Snapshot(self._host, self._module, self.stored)
         self._globals_seen: set[tuple[int, str]] = set()
-        if self._function is not None:
-            snapshot.packages.add(package_of(getattr(innermost(self._function), "__module__", None)))
-            snapshot.add((self._function,), 0, "")
-        for addition in self._additions.values():
-            addition()
-        self._update_weights = self._host.weight_updater([module for _, module in snapshot.modules])
+        with self._filling_the_snapshot():
+            if self._function is not None:
+                snapshot.packages.add(package_of(getattr(innermost(self._function), "__module__", None)))
+                snapshot.add((self._function,), 0, "")
+            for addition in self._additions.values():
+                addition()
+            self._update_weights = self._host.weight_updater([module for _, module in snapshot.modules])
+
+    @contextlib.contextmanager
+    def _filling_the_snapshot(self) -> Iterator[None]:
+        """One that an error cuts short would miss changes. So that counts as one, and the next check starts anew."""
+        try:
+            yield
+        except BaseException:
+            self.changes += 1
+            self.snapshot.watchlist.spoil()
+            raise
 
     def _add_strengths(self, layer: nn.Module) -> None:
         self.snapshot.add(Attributes(layer), STRENGTHS, STRENGTHS)

@@ -78,6 +78,10 @@ class Watchlist:
         self._functions.append(function)
         self._function_parts += editable_parts(function)
 
+    def spoil(self) -> None:
+        """From now on it counts as touched."""
+        self.watch_entry((None,), 0, self)
+
     def tensors(self) -> list[Tensor]:
         """As they are now, by slot."""
         return list(map(operator.getitem, *self._tensor_entries))
