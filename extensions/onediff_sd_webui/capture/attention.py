@@ -6,6 +6,7 @@ Where it is given Q, K and V, that is all of it.
 """
 
 import enum
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -73,6 +74,8 @@ class AttentionSpan:
     def close(self, graph: fx.Graph, result: Spec) -> fx.Node:
         """The node for the output projection's input, or else for the function's result."""
         operands, self._operands = self._operands, []
+        if len(spec(operands[0]).shape) == 4 and not self.takes_heads_first:
+            operands = [_as_tokens(graph, each) for each in operands]
         q, k, v = operands if self.takes_heads_first else (self._split_heads(graph, each) for each in operands)
         narrow = spec(q).dtype
         if self.upcast:
@@ -89,16 +92,13 @@ class AttentionSpan:
         return add_call(graph, "cast", result, _reshape(graph, merged, result.shape), result.dtype, result.device)
 
     def _split_heads(self, graph: fx.Graph, node: fx.Node) -> fx.Node:
-        node = _as_tokens(graph, node)
-        batch, tokens, width = spec(node).shape
-        heads_last = _reshape(graph, node, (batch, tokens, self.heads, width // self.heads))
+        batch, tokens, *width = spec(node).shape  # V may come with its heads split already
+        heads_last = _reshape(graph, node, (batch, tokens, self.heads, math.prod(width) // self.heads))
         return add_permute(graph, heads_last, _SWAP_HEADS_AND_TOKENS)
 
 
 def _as_tokens(graph: fx.Graph, node: fx.Node) -> fx.Node:
     """In a VAE, each pixel is a token."""
-    if len(spec(node).shape) != 4:
-        return node
     batch, channels, height, width = spec(node).shape
     return _reshape(graph, add_permute(graph, node, (0, 2, 3, 1)), (batch, height * width, channels))
 

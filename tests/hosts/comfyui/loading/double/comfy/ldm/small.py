@@ -19,7 +19,8 @@ class Block(nn.Module):
         weight, bias, receipt = ops.cast_bias_weight(self.norm, x, offloadable=True)
         normed = functional.layer_norm(x, (WIDTH,), weight, bias)
         ops.uncast_bias_weight(self.norm, weight, bias, receipt)
-        operands = map(AttentionTensorContainer, self.qkv(normed).chunk(3, -1))
+        q, k, v = self.qkv(normed).chunk(3, -1)
+        operands = map(AttentionTensorContainer, (q, k, v.unflatten(2, (2, -1))))  # V's heads are split, as in SD3
         x += optimized_attention(*operands, 2, transformer_options=transformer_options)
         return x + ops.linear_input_act(self.down, self.up(x), "gelu_tanh")
 

@@ -16,7 +16,7 @@ class AttentionTensorContainer:
 
 
 def attention_pytorch(q, k, v, heads, **kwargs):
-    q, k, v = (each.unflatten(2, (heads, -1)).transpose(1, 2) for each in (q, k, v))
+    q, k, v = (each.view(len(q), -1, heads, q.shape[2] // heads).transpose(1, 2) for each in (q, k, v))
     return functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
 
 
