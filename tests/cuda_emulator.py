@@ -31,7 +31,7 @@ def build_driver(folder):
 
 def build_kernels(folder, name, text):
     """Each kernel gets an entry that copies its struct, as a launch does, and a note of that struct's size."""
-    for limit, kernel, struct in re.findall(r"^KERNEL\((\w+)\) (\w+)\((\w+) job\)", text, re.MULTILINE):
+    for limit, kernel, struct in re.findall(r"^KERNEL\((\w+).*?\) (\w+)\((\w+) job\)", text, re.MULTILINE):
         text += f"""
             extern "C" __attribute__((no_sanitize_address)) void run_{kernel}(const {struct}* job) {{ {kernel}(*job); }}
             extern "C" const int size_of_{kernel} = sizeof({struct}), threads_of_{kernel} = {limit};"""
@@ -68,12 +68,18 @@ class Module(driver.Module):
     """Its image is the path of a library of kernels."""
 
     runs_backwards = runs_the_last_block_only = False
+    watched_field = None  # its position in the struct
 
     def __init__(self, image, _device=None):
         super().__init__(image, torch.device("cpu", 0))
         self.launched = []
         self._library = ctypes.CDLL(image.decode())
-        self._library.last_fault.restype = ctypes.c_char_p
+        self._library.last_fault.restype, self._library.watched_bytes.restype = ctypes.c_char_p, ctypes.c_uint64
+
+    @property
+    def watched_bytes(self):
+        """What the last launch touched of the watched operand, if each block fetches each of its sectors once."""
+        return self._library.watched_bytes()
 
     def launch(self, name, grid, block, fields):
         self._operands = [(at, _bytes_spanned(each)) for at, each in enumerate(fields) if torch.is_tensor(each)]
@@ -91,6 +97,8 @@ class Module(driver.Module):
             edges = [edge for at, spanned in operands for edge in (words[at], words[at] + spanned)]
             ranges = (ctypes.c_uint64 * len(edges))(*edges)
             self._library.prepare(ranges, len(operands), self.runs_backwards, self.runs_the_last_block_only)
+            watched = [(words[at], words[at] + spanned) for at, spanned in operands if at == self.watched_field]
+            self._library.watch((ctypes.c_uint64 * 2)(*watched[0] if watched else ()))
             try:
                 launch(job)
             except NvidiaError as error:

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import copy
+import ctypes
 import gc
 import os
 from unittest import mock
@@ -22,9 +23,10 @@ from onediff_sd_webui.engines.registry import ENGINES
 from onediff_sd_webui.engines.replay import cuda_graphs
 from onediff_sd_webui.engines.replay.cuda_device import CudaDevice
 from onediff_sd_webui.hosts.python.host import PythonHost
-from onediff_sd_webui.kernels.cuda import cards, driver, nvrtc
+from onediff_sd_webui.kernels.cuda import cards, driver, nvrtc, ops, token_ops
 from onediff_sd_webui.kernels.cuda.launches import LOADED, Loaded
 from onediff_sd_webui.kernels.cuda.libraries import Library
+from onediff_sd_webui.kernels.tokens import Norm, joined_norms
 from onediff_sd_webui.modes.fast_math import trial as fast_trial
 from onediff_sd_webui.runtime.job import Settings
 from onediff_sd_webui.runtime.model import CompiledModel
@@ -66,14 +68,41 @@ def sample(unets, steps=6, size=(), limit=TOLERANCE):
 
 
 class TestKernels:
+    @staticmethod
+    def load(dtype, monkeypatch):
+        """In this process, for compute-sanitizer. Returns the module, whose launches are counted."""
+        module = driver.Module(nvrtc.Compiler().compile(dtype, cards.chip_of(CARD)), CARD)
+        module.launch = mock.Mock(wraps=module.launch)
+        monkeypatch.setitem(LOADED, (CARD, nvrtc.DTYPES[dtype]), Loaded(module))
+        return module
+
     @pytest.mark.parametrize("dtype", nvrtc.DTYPES)
     def test_each_is_right_on_awkward_sizes(self, dtype, monkeypatch):
-        """In this process, for compute-sanitizer."""
-        module = driver.Module(nvrtc.Compiler().compile(dtype, cards.chip_of(CARD)), CARD)
-        monkeypatch.setitem(LOADED, (CARD, nvrtc.DTYPES[dtype]), Loaded(module))
+        self.load(dtype, monkeypatch)
         monkeypatch.setattr(gpu_trials, "race", lambda *_: "right")
         verdicts = {each: gpu_builder.try_kernel(each, nvrtc.DTYPES[dtype], CARD) for each in gpu_samples.KERNELS}
         assert verdicts == dict.fromkeys(gpu_samples.KERNELS, "right")
+
+    @pytest.mark.parametrize("dtype", nvrtc.DTYPES)
+    def test_two_blocks_of_a_group_norm_fit_an_sm(self, dtype, monkeypatch):
+        module, blocks = self.load(dtype, monkeypatch), ctypes.c_int()
+        ask = module._driver.untyped("cuOccupancyMaxActiveBlocksPerMultiprocessor")
+        for kernel in ("group_moments", "group_normalise"):
+            module.bind(kernel, (1, 1), (512, 1))
+            with module._in_context():
+                status = ask(ctypes.byref(blocks), module._functions[kernel], 512, ctypes.c_size_t(0))
+            assert status == 0 and blocks.value >= 2
+
+    def test_rope_is_right_on_awkward_heads_that_share_a_table(self, monkeypatch):
+        module, x = self.load("bfloat16", monkeypatch), torch.randn(2, 37, 5, 128).cuda().bfloat16().transpose(1, 2)
+        parts = [list(Norm(x, 1e-6, matrices=torch.randn(37, 256).cuda()))]
+        assert error(token_ops.cuda_joined_norms(parts, 0), joined_norms(parts, 0)) < TOLERANCE
+        assert module.launch.call_count == 1
+
+    def test_bf16_is_rounded_as_torch_rounds_it(self, monkeypatch):
+        module, (x, addend) = self.load("bfloat16", monkeypatch), torch.randn(2, 1, 8, 8192, 1).cuda().bfloat16()
+        assert torch.equal(ops.cuda_add_biased(x, x.new_zeros(8), addend), x + addend)
+        assert module.launch.call_count == 1
 
     def test_auto_takes_them_all_unasked_and_a_seed_repeats_on_any_thread(self):
         eager, inputs = diffusers_unet().cuda().half(), on_gpu()

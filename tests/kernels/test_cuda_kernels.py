@@ -16,6 +16,7 @@ from onediff_sd_webui.kernels.cuda import launches, nvrtc, on_torch, ops, token_
 from onediff_sd_webui.kernels.cuda.launches import LOADED, ON_TORCH, Loaded
 from onediff_sd_webui.kernels.cuda.libraries import NvidiaError
 from onediff_sd_webui.kernels.plans import PlannedCall
+from onediff_sd_webui.kernels.tokens import Norm
 from onediff_sd_webui.weights import digests
 from planned_calls import by_plan, checked_against_its_plan
 from token_samples import in_double, random_parts
@@ -104,6 +105,44 @@ def test_a_skip_is_joined_even_where_a_group_spans_both(card, dtype, own, skippe
     assert_right(
         card, ops.cuda_joined_group_norm, x, skip, groups, *torch.randn(2, own + skipped).to(dtype), 1e-6, True
     )
+
+
+@pytest.mark.parametrize("dtype", LIMITS)
+@pytest.mark.parametrize("bands", [2, 4, 8])
+def test_blocks_may_take_bands_of_groups(card, dtype, bands, monkeypatch):
+    """The skip begins inside a band, the last slice is short, and the lanes are no power of two."""
+    width = 960 // bands // 8
+    monkeypatch.setattr(ops, "_norm_shape", lambda *_: ((width, 512 // width), bands, 37))
+    x, skip, (bias, *vectors) = (
+        image(dtype, 2, 640, 7, 13),
+        3 + image(dtype, 2, 320, 7, 13),
+        torch.randn(3, 960).to(dtype),
+    )
+    assert_right(card, ops.cuda_joined_group_norm, x, skip, 32, *vectors, 1e-6, True)
+    shift = torch.randn(2, 960, 1, 1).to(dtype)
+    assert_right(card, ops.cuda_group_norm, torch.cat([x, skip], 1), bias, shift, 32, *vectors, 1e-6, False)
+
+
+@pytest.mark.parametrize("shape", [(2, 320, 64, 64), (2, 640, 32, 32), (2, 1280, 16, 16)])
+def test_a_group_norm_reads_far_fewer_moments_than_values_and_no_value_twice(card, shape):
+    module, x, vector = card[torch.float16], image(torch.float16, *shape), torch.randn(shape[1]).half()
+    fetched = {}
+    for operand, module.watched_field in (("moments", 2), ("values", 3)):
+        normal = ops.cuda_group_norm(x, None, None, 32, vector, vector, 1e-5, False)
+        fetched[operand] = module.watched_bytes
+    assert error(normal, on_torch.group_norm(x.double(), None, None, 32, vector, vector, 1e-5, False)) < 6e-4
+    assert fetched["values"] == x.nbytes and 0 < fetched["moments"] <= x.nbytes / 4
+
+
+@pytest.mark.parametrize("heads_first", [True, False])
+def test_rope_reads_its_table_once_for_many_heads(card, heads_first):
+    module, x, table = card[torch.bfloat16], torch.randn(1, 32, 24, 128).bfloat16(), torch.randn(1, 32, 1, 256)
+    x, table = (each.transpose(1, 2) if heads_first else each for each in (x, table))
+    module.watched_field = 4 + 6 * 5  # after the extent, and six other operands
+    parts = [list(Norm(x, 1e-6, matrices=table))]
+    rotated = token_ops.cuda_joined_norms(parts, 0)
+    assert error(rotated, ON_TORCH["cuda_joined_norms"](*in_double(parts, 0))) < LIMITS[torch.bfloat16]
+    assert table.nbytes <= module.watched_bytes <= x.nbytes / 3
 
 
 def test_long_slices_far_from_zero_with_an_outlier_first(card, monkeypatch):
@@ -221,8 +260,8 @@ def test_a_plan_launches_only_on_aligned_addresses_and_on_the_kernels_that_are_l
     [
         ("if (at >= job.elements) return;", "if (at > job.elements) return;", "outside the operands"),
         ("job.bias + at % job.width", "job.bias + at % 8 + 1", "misaligned"),
-        ("means[NORM_THREADS * PACK]", "means[NORM_THREADS]", "outside an array"),
-        ("  Moments own = {};\n", "  Moments own = {};\n  if (!place.thread) return;\n", "only some threads"),
+        ("of_threads[NORM_THREADS]", "of_threads[PACK]", "outside an array"),
+        ("  Moments own = {};\n", "  Moments own = {};\n  if (!joiners.thread) return;\n", "only some threads"),
     ],
 )
 def test_the_emulator_catches_a_fault(card, emulator, monkeypatch, right, wrong, fault):

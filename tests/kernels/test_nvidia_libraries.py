@@ -10,9 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from cubins import needs_in
 from onediff_sd_webui.kernels.cuda import cublas, cudnn, driver, libraries, nvrtc
 
 CHIPS = {"12": (70, 75, 86, 89, 90), "13": (75, 80, 86, 89, 90, 100, 120)}
+REGISTERS_OF_AN_SM, LEAST_SHARED_BYTES = 64 << 10, 64 << 10  # the second on sm_75
 KERNELS = (
     b"group_moments",
     b"group_normalise",
@@ -36,11 +38,19 @@ def compiler_of(major):
 
 
 @pytest.mark.parametrize(("major", "chip"), [(major, chip) for major, chips in CHIPS.items() for chip in chips])
-def test_the_kernels_compile_to_a_cubin(major, chip):
+def test_the_kernels_compile_without_spills_and_two_blocks_of_a_group_norm_fit_an_sm(major, chip):
     compiler = compiler_of(major)
     for dtype in nvrtc.DTYPES:
         cubin = compiler.compile(dtype, chip)
-        assert cubin.startswith(b"\x7fELF") and all(b".text." + kernel in cubin for kernel in KERNELS)
+        needs = needs_in(cubin)
+        assert {name: each.stack_bytes for name, each in needs.items()} == {each.decode(): 0 for each in KERNELS}
+        for each in (needs["group_moments"], needs["group_normalise"]):
+            assert 2 * 512 * each.registers <= REGISTERS_OF_AN_SM and 0 < 2 * each.shared_bytes <= LEAST_SHARED_BYTES
+
+
+@pytest.mark.parametrize("major", CHIPS)
+def test_bf16_is_rounded_by_one_instruction_where_there_is_one(major):
+    assert b"cvt.rn.bf16.f32" in compiler_of(major).compile("bfloat16", 990)
 
 
 @pytest.mark.parametrize("major", CHIPS)

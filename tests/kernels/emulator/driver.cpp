@@ -7,6 +7,7 @@
 #include <ucontext.h>
 
 #include <string>
+#include <unordered_set>
 #include <vector>
 
 #include "device.h"
@@ -14,7 +15,7 @@
 Index threadIdx, blockIdx, blockDim, gridDim;
 
 namespace {
-constexpr int MOST_THREADS = 1024, STACK = 32 << 10, WARP = 32;
+constexpr int MOST_THREADS = 1024, STACK = 32 << 10, WARP = 32, SECTOR = 32;
 enum Status { FINE, INVALID_VALUE = 1, INVALID_CONTEXT = 201, NOT_FOUND = 500, FAULT = 700 };
 enum State { READY, AT_BARRIER, AT_SHUFFLE, DONE };
 struct Range {
@@ -31,6 +32,9 @@ const char* fault;
 bool runs_backwards, runs_the_last_block_only;
 void (*kernel)(const void*);
 const void* parameter;
+Range watched;
+std::unordered_set<uintptr_t> sectors_of_block;  // those of `watched` that it has touched
+uint64_t bytes_fetched;
 
 void wait(State state) {
   states[current] = state;
@@ -49,6 +53,8 @@ bool holds(const std::vector<Range>& ranges, uintptr_t at, size_t size) {
 }
 
 void check(uintptr_t at, size_t size) {
+  for (uintptr_t byte = at; byte >= watched.begin && byte < watched.end && byte < at + size; byte += SECTOR)
+    if (sectors_of_block.insert(byte / SECTOR).second) bytes_fetched += SECTOR;
   uintptr_t stack = (uintptr_t)stacks[current];
   if ((at >= stack && at + size <= stack + STACK) || holds(operands, at, size) || holds(statics, at, size)) return;
   fail("an access outside the operands");
@@ -68,6 +74,7 @@ bool release(int first, int last, State state) {
 }
 
 void run_block(int threads) {
+  sectors_of_block.clear();
   for (int i = 0; i < threads; i++) {
     getcontext(&fibres[i]);
     fibres[i].uc_stack = {stacks[i], 0, STACK};
@@ -123,6 +130,8 @@ void __ubsan_handle_divrem_overflow() { fail("an integer overflowed"); }
 void prepare(const Range* ranges, int count, bool backwards, bool last_block_only) {
   operands.assign(ranges, ranges + count), runs_backwards = backwards, runs_the_last_block_only = last_block_only;
 }
+void watch(const Range* range) { watched = *range, bytes_fetched = 0; }
+uint64_t watched_bytes() { return bytes_fetched; }
 const char* last_fault() { return fault; }
 
 int cuInit(unsigned) { return FINE; }

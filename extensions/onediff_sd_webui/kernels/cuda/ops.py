@@ -8,13 +8,17 @@ from torch import Tensor
 
 from ..fields import Field
 from . import on_torch
+from .driver import Sides
 from .launches import Launches, cuda_op, require
 
 # As in the kernels' source.
 _PACK, _WARP, _NORM_THREADS, _ROW_THREADS = 8, 32, 512, 128
 _MOST_GROUPS, _MOST_PACKS_PER_LANE, _MOST_WEIGHTS = 256, 8, 64
 _WARPS = (_WARP, _ROW_THREADS // _WARP)
-_NORM_BLOCKS = 256  # enough to fill a large card; each of them reads the moments of all its image's slices
+_NORM_BLOCKS = 256  # enough to fill a large card
+_MOMENTS_BYTES = 12  # of one group in one slice
+_MOMENTS_SHARE = 1 / 4  # of the bytes of a block's values
+_SECTOR_BYTES, _LINE_BYTES = 32, 128  # as a card's caches fetch memory
 _LONGEST_SLICE = 1 << 30
 
 
@@ -25,6 +29,25 @@ def _parts(whole: int, part: int) -> int:
 def _pixels(launch: Launches, x: Tensor | None, batch: int, channels: int, *sides: int) -> Tensor | None:
     require(len(sides) == 2 and channels % _PACK == 0 and (x is None or x.dim() == 4))
     return None if x is None else launch.operand(x.permute(0, 2, 3, 1), batch, *sides, channels)
+
+
+def _norm_shape(batch: int, pixels: int, channels: int, groups: int, element_size: int) -> tuple[Sides, int, int]:
+    """The block, the number of bands, and the length of a slice.
+
+    Each block reads its groups' moments from every slice. Bands of groups leave it fewer groups and fewer slices.
+    """
+    for bands in (1, 2, 4, 8):
+        width = channels // bands
+        band_bytes = width * element_size
+        if bands > 1 and (groups % bands or band_bytes % _SECTOR_BYTES or band_bytes < _LINE_BYTES):
+            break
+        block = width // _PACK, _NORM_THREADS // (width // _PACK)
+        slice_length = max(2 * block[1], _parts(pixels, _parts(_NORM_BLOCKS, batch * bands)))
+        shape = block, bands, slice_length
+        moments_bytes = _parts(pixels, slice_length) * groups // bands * _MOMENTS_BYTES
+        if moments_bytes <= _MOMENTS_SHARE * slice_length * band_bytes:
+            break
+    return shape
 
 
 def _group_norm(
@@ -49,14 +72,15 @@ def _group_norm(
             shift = shift.clone(memory_format=torch.contiguous_format)
     vectors = launch.operand(bias, channels), shift, launch.operand(weight, channels), launch.operand(offset, channels)
 
-    pixels, block = math.prod(sides), (channels // _PACK, _NORM_THREADS // (channels // _PACK))
-    slice_length = max(2 * block[1], _parts(pixels, _parts(_NORM_BLOCKS, batch)))
+    pixels = math.prod(sides)
+    block, bands, slice_length = _norm_shape(batch, pixels, channels, groups, x.element_size())
     require(slice_length <= _LONGEST_SLICE)
-    grid = _parts(pixels, slice_length), batch
+    slices = _parts(pixels, slice_length)
+    grid = slices * bands, batch
     out = x.new_empty(batch, *sides, channels)
     joined = None if skip is None else torch.empty_like(out)
-    moments = x.new_empty(*grid, groups, 3, dtype=torch.float32)
-    sizes = pixels, channels, x_channels, 0 if shift is None else shift.stride()[0], groups, slice_length
+    moments = x.new_empty(batch, slices, groups, 3, dtype=torch.float32)
+    sizes = pixels, channels, x_channels, 0 if shift is None else shift.stride()[0], groups, bands, slice_length
     for kernel in ("group_moments", "group_normalise"):
         launch(kernel, grid, block, out, joined, moments, *sources, *vectors, *sizes, then_silu, float(eps))
     return [each.permute(0, 3, 1, 2) for each in (out, joined) if each is not None]

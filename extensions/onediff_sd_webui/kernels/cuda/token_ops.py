@@ -14,7 +14,8 @@ from .launches import Launches, cuda_op, require
 _PACK, _THREADS, _MOST_PACKS_PER_THREAD = 8, 256, 4  # as in the kernels' source
 
 
-def _rows(like: Tensor, shape: Sequence[int], *operands: Tensor | None) -> list[Field]:
+def _rows(like: Tensor, shape: Sequence[int], *operands: Tensor | None, axes: Sequence[int] = (0, 1, 2)) -> list[Field]:
+    """`axes` is the order in which the kernel walks the rows, the fastest last."""
     require(shape[3] % _PACK == 0 and 0 < math.prod(shape) < 2**31 * _PACK)
     fields: list[Field] = []
     for x in operands:
@@ -22,7 +23,9 @@ def _rows(like: Tensor, shape: Sequence[int], *operands: Tensor | None) -> list[
             require(x.device == like.device and x.dtype in (like.dtype, torch.float32))
             x = as_rows(x, shape)
             x = x if _is_aligned(x) else x.clone(memory_format=torch.contiguous_format)
-        fields += [None, 0, 0, 0, 0] if x is None else [x, *x.stride()[:3], x.dtype == torch.float32]
+        fields += (
+            [None, 0, 0, 0, 0] if x is None else [x, *(x.stride()[axis] for axis in axes), x.dtype == torch.float32]
+        )
     return fields
 
 
@@ -38,6 +41,12 @@ def _result(parts: Sequence[Any], axis: int) -> Tensor:
     return out
 
 
+def _heads_last(table: Tensor | None, shape: Sequence[int]) -> list[int]:
+    """A row of RoPE's table is four times the size of a row of values, so a block should take rows that share one."""
+    is_shared = table is not None and as_rows(table, shape).stride()[1] == 0 and shape[1] > 1
+    return [0, 2, 1] if is_shared else [0, 1, 2]
+
+
 @cuda_op(joined_norms)
 def cuda_joined_norms(launch: Launches, parts: Sequence[Any], axis: int) -> Tensor:
     out = _result(parts, axis)
@@ -45,12 +54,15 @@ def cuda_joined_norms(launch: Launches, parts: Sequence[Any], axis: int) -> Tens
         part, shape = Norm(*fields), as_rows(target, target.shape).shape
         packs = shape[3] // _PACK
         require(0 < packs <= _THREADS * _MOST_PACKS_PER_THREAD)
-        rows = _rows(out, shape, target, part.x, part.weight, part.bias, part.scale, part.shift)
-        rows += _rows(out, (*shape[:3], 2 * shape[3]), part.matrices)
+        table_shape = *shape[:3], 2 * shape[3]
+        axes = _heads_last(part.matrices, table_shape)
+        rows = _rows(out, shape, target, part.x, part.weight, part.bias, part.scale, part.shift, axes=axes)
+        rows += _rows(out, table_shape, part.matrices, axes=axes)
         per_row = min(1 << (packs - 1).bit_length(), _THREADS // 2 if packs <= 2 * _THREADS else _THREADS)
         block, numbers = (per_row, _THREADS // per_row), map(float, (part.eps or 0, part.one, part.sign))
         grid = -(-math.prod(shape[:3]) // block[1]), 1
-        launch("norm_rows", grid, block, *shape, *rows, part.eps is not None, part.is_centred, *numbers)
+        extent = *(shape[axis] for axis in axes), shape[3]
+        launch("norm_rows", grid, block, *extent, *rows, part.eps is not None, part.is_centred, *numbers)
     return out
 
 

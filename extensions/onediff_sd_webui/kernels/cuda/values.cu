@@ -4,8 +4,9 @@
 typedef long long Size;
 
 #define INLINE __device__ __forceinline__
-#define KERNEL(most_threads) extern "C" __global__ void __launch_bounds__(most_threads)
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)  // most threads, least blocks on an SM
 #define UNROLLED _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 #define EACH(i) UNROLLED for (int i = 0; i < PACK; i++)
 
 constexpr int PACK = 8, WARP = 32;
@@ -16,12 +17,17 @@ INLINE float widened(Stored value) { return value; }
 INLINE Stored narrowed(float value) { return value; }
 
 #elif defined(BFLOAT16)
-// In integers, because cards before Ampere have no instruction for it.
 typedef unsigned short Stored;
 INLINE float widened(Stored value) { return __uint_as_float((unsigned)value << 16); }
 INLINE Stored narrowed(float value) {
+#if __CUDA_ARCH__ >= 800
+  Stored narrow;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(narrow) : "f"(value));
+  return narrow;
+#else  // older cards have no instruction for it
   unsigned bits = __float_as_uint(value);
   return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
 }
 
 #elif defined(__CUDACC_RTC__)
