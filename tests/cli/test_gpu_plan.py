@@ -12,7 +12,7 @@ from onediff_sd_webui.kernels.cuda import libraries, nvrtc
 
 
 @pytest.mark.parametrize("work", ["sd15", "sdxl", "flux"])
-def test_native_launches_half_of_eagers_kernels_and_moves_two_fifths_of_its_bytes(work, capsys, monkeypatch):
+def test_native_launches_and_moves_a_share_of_what_each_baseline_does(work, capsys, monkeypatch):
     if work == "flux":
         pytest.importorskip("diffusers.hooks")
     if not libraries.files_of("nvrtc", libraries.cuda_major()):
@@ -22,6 +22,9 @@ def test_native_launches_half_of_eagers_kernels_and_moves_two_fifths_of_its_byte
     figures = json.loads(capsys.readouterr().out)
     eager, native = figures["eager"], figures["native"]
     assert 0.2 < native["launches"] / eager["launches"] <= 0.5 and 0.2 < native["bytes"] / eager["bytes"] <= 0.4
+    lean = figures["eager_without_autocast"]
+    assert all(native[each] / eager[each] <= native[each] / lean[each] <= 0.65 for each in ("launches", "bytes"))
+    assert (lean == eager) is (work == "flux")  # which never runs under autocast
     assert all(size > 10_000 for size in figures["kernels"]["cubin_bytes"].values())
 
 
@@ -29,10 +32,13 @@ def test_the_counts_of_one_layer_are_those_worked_out_by_hand():
     with torch.device("meta"):
         layers = nn.Sequential(nn.GroupNorm(32, 64), nn.SiLU(), nn.Conv2d(64, 64, 1)).half()
         x = torch.empty(2, 64, 128, 128).half()
-    counts, elements = gpu_plan.count(gpu_plan.under_autocast(layers), [x]), x.numel()
+    counts, elements = gpu_plan.count(layers, [x]), x.numel()
     # Three casts, the norm's three, a cast, SiLU, the convolution, its bias.
     assert counts["eager"]["launches"] == 10
     assert counts["eager"]["bytes"] / elements == pytest.approx(6 + 12 + 6 + 4 + 4, abs=0.01)
+    # The same without the four casts, and with the norm in fp16.
+    assert counts["eager_without_autocast"]["launches"] == 6
+    assert counts["eager_without_autocast"]["bytes"] / elements == pytest.approx(6 + 4 + 4, abs=0.01)
     # To channels-last, the norm's two, the product, and back.
     assert counts["native"]["launches"] == 5
     assert counts["native"]["bytes"] / elements == pytest.approx(4 + 2 + 4 + 4, abs=0.1)

@@ -30,6 +30,7 @@ from .counting import META, Counter
 from .plan import DTYPES, IMAGE, usual_plan
 
 Counts = dict[str, int]
+_BASELINES = {"eager": "eager", "eager_without_autocast": "eager without autocast"}
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -48,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
     dtype = usual_plan(works[0], "cuda").dtype
     inputs = [each.to(META, getattr(torch, DTYPES[dtype])) for each in part.inputs(size, 0)]
     part.to(inputs[0].dtype)
-    counts = count_by_blocks(part, inputs) if works == [FLUX] else count(under_autocast(part), inputs)
+    counts = count_by_blocks(part, inputs) if works == [FLUX] else count(part, inputs)
     figures = {"chip": f"sm_{chip}", "work": works[0], "size": size, "dtype": dtype, "kernels": kernels, **counts}
     print(json.dumps(figures, indent=2) if arguments.json else _as_text(figures))
     return 0
@@ -65,7 +66,7 @@ def _compiled(chip: int) -> dict[str, Any]:
     }
 
 
-def under_autocast(model: nn.Module) -> nn.Module:
+def _under_autocast(model: nn.Module) -> nn.Module:
     """Meta tensors have no autocast, so its rules are spelled out: norms run in fp32, and matmuls in fp16."""
     for path, layer in model.named_modules():
         if isinstance(layer, (nn.Linear, nn.Conv2d)):
@@ -86,14 +87,19 @@ def _in_fp32(layer: Any, x: Tensor, narrows: bool) -> Tensor:
 
 @torch.no_grad()
 def count(model: nn.Module, inputs: Sequence[Tensor]) -> dict[str, Counts]:
-    """For a call in the middle of a job in the WebUI."""
-    native = _native_step(model, list(model.parameters()), inputs, is_block=False)
-    return {"eager": _counted(lambda: model(*inputs)), "native": _counted(lambda: native(inputs))}
+    """For a call in the middle of a job in a WebUI. It leaves the model as A1111 runs it, under autocast."""
+    without_autocast = _counted(lambda: model(*inputs))
+    native = _native_step(_under_autocast(model), list(model.parameters()), inputs, is_block=False)
+    return {
+        "eager": _counted(lambda: model(*inputs)),
+        "eager_without_autocast": without_autocast,
+        "native": _counted(lambda: native(inputs)),
+    }
 
 
 @torch.no_grad()
 def count_by_blocks(part: Part, inputs: Sequence[Tensor]) -> dict[str, Counts]:
-    """For a transformer in a pipeline. The little work outside its blocks counts as eager's on both sides."""
+    """For a transformer in a pipeline, which has no autocast. The little work outside its blocks counts on all sides."""
     eager, steps = _counted(lambda: part(*inputs)), dict[Any, Any]()
 
     def answer(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -110,7 +116,7 @@ def count_by_blocks(part: Part, inputs: Sequence[Tensor]) -> dict[str, Counts]:
     for block in stack_of(part.model, dict(blocks_in(part.model)), Host()):
         vars(block)["forward"] = functools.partial(answer, block)
     part(*inputs)
-    return {"eager": eager, "native": _counted(lambda: part(*inputs))}
+    return {**dict.fromkeys(_BASELINES, eager), "native": _counted(lambda: part(*inputs))}
 
 
 def _counted(work: Callable[[], Any]) -> Counts:
@@ -152,16 +158,20 @@ def _native_step(
 
 
 def _as_text(figures: dict[str, Any]) -> str:
-    eager, native = figures["eager"], figures["native"]
+    native = figures["native"]
     rows = [
-        [name, f"{figures[name]['launches']:,}", f"{figures[name]['bytes'] / 1e6:,.0f}"] for name in ("eager", "native")
+        [title, f"{figures[name]['launches']:,}", f"{figures[name]['bytes'] / 1e6:,.0f}"]
+        for name, title in {**_BASELINES, "native": "native"}.items()
     ]
-    shares = ["native's share", *(f"{native[each] / eager[each]:.0%}" for each in ("launches", "bytes"))]
+    shares = [
+        [f"native's share of {title}", *(f"{native[each] / figures[name][each]:.0%}" for each in ("launches", "bytes"))]
+        for name, title in _BASELINES.items()
+    ]
     return "\n".join(
         [
             f"{figures['work']}, {figures['size']}x{figures['size']}, {figures['dtype']}. "
             f"NVRTC {figures['kernels']['nvrtc']} compiled the kernels for {figures['chip']}.",
-            format_table([["", "Kernel launches", "MB moved outside matmuls and attention"], *rows, shares]),
+            format_table([["", "Kernel launches", "MB moved outside matmuls and attention"], *rows, *shares]),
             "These are counts, not speeds.",
         ]
     )
