@@ -87,8 +87,15 @@ def test_geglu(dim, swap, approximate, fused):
         value, gate = functional.linear(x, weight, bias).chunk(2, dim)[:: -1 if swap else 1]
         return functional.linear(value * functional.gelu(gate, approximate=approximate), last)
 
-    ops = rewritten(passes.fuse_geglu, function, [torch.randn(2, 700, 16)], [weight, bias, last])
+    ops = rewritten(passes.fuse_geglu, function, [torch.randn(2, 1100, 16)], [weight, bias, last])
     assert (ops == ["onednn_feed_forward"]) is fused
+    assert "linear" in rewritten(passes.fuse_geglu, function, [torch.randn(2, 8, 16)], [weight, bias, last])
+
+
+@pytest.mark.parametrize(("side", "expected"), [(4, "conv2d"), (32, "onednn_patch_conv")])
+def test_a_small_convolution_stays_off_onednn(side, expected):
+    x, weight = torch.randn(1, 64, side, side), torch.randn(64, 64, 1, 1)
+    assert rewritten(passes.use_onednn, lambda x: functional.conv2d(x, weight), [x], [weight]) == [expected]
 
 
 @pytest.mark.parametrize("shape", [(300, 128), (2, 150, 128), (2, 3, 50, 128)])
