@@ -104,6 +104,16 @@ def test_norms_gates_and_activations(work, expected):
     assert rewritten(fuse, work, inputs()) == expected
 
 
+@pytest.mark.skipif(not hasattr(functional, "rms_norm"), reason="this torch lacks it")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_an_rms_norm_without_eps_gets_torchs_own(dtype):
+    def work(x):
+        return functional.rms_norm(x / 3000, (16,))  # so small that eps counts
+
+    x, limit = torch.randn(2, 9, 16).to(dtype), 4 * torch.finfo(dtype).eps
+    assert rewritten(fuse, work, [x], [], limit) == ["div", "joined_norms"]
+
+
 def test_a_result_is_copied_wherever_another_could_share_its_memory():
     def work(x):
         y = x * 2

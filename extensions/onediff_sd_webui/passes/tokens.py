@@ -52,8 +52,8 @@ def _norm_at(node: Any) -> Norm | None:
         return Norm(x, eps, True, weight, bias) if len(shape) == 1 else None
     if is_call(node, "rms_norm"):
         given = _named(node, "input", "normalized_shape", "weight", "eps")
-        is_plain = len(given["normalized_shape"]) == 1 and given.get("eps") is not None
-        return Norm(given["input"], given["eps"], weight=given.get("weight")) if is_plain else None
+        eps = _default_eps(spec(given["input"]).dtype) if given.get("eps") is None else given["eps"]
+        return Norm(given["input"], eps, weight=given.get("weight")) if len(given["normalized_shape"]) == 1 else None
     for x, root in two_operands(node, "mul"):  # x * rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)
         total: Any = root.args[0] if is_call(root, "rsqrt") else None
         if not is_call(total, "add") or total.kwargs or type(total.args[1]) is not float:
@@ -64,6 +64,12 @@ def _norm_at(node: Any) -> Norm | None:
         if is_over_rows and is_call(squares := given["input"], "pow") and squares.args[1:] == (2,):
             return Norm(x, eps) if uncast(squares.args[0]) is uncast(x) else None
     return None
+
+
+def _default_eps(dtype: torch.dtype) -> float:
+    """Of `rms_norm`. In half precision, older versions of torch take that dtype's own, and newer ones that of fp32."""
+    normed = torch.rms_norm(torch.full((1, 1), 1e-3, dtype=dtype, device="cpu"), [1])  # 0.95 with fp32's, or else 0.03
+    return torch.finfo(torch.promote_types(dtype, torch.float32) if normed > 0.5 else dtype).eps
 
 
 def _with_what_follows(node: Any, norm: Norm) -> Iterator[tuple[Any, Norm]]:
