@@ -135,7 +135,8 @@ def test_other_code_may_change_what_was_stored(seed):
         change, position = draw.choice(changes), draw.randrange(3)
         for each in (model, twin):
             change(each.blocks[position])
-        assert error(by_graphs(3, model, x := torch.randn(2, 4)), twin(x)) < 1e-5
+        x = torch.randn(2, 4)
+        assert error(by_graphs(3, model, x), twin(x)) < 1e-5
 
 
 class Causal(nn.Module):
