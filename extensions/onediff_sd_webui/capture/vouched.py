@@ -88,7 +88,7 @@ class HostCall:
         self._form: list[Any] | None = None
 
     def __call__(self, *arguments: Tensor) -> Any:
-        if arguments:
+        if list(map(Tensor.stride, arguments)) != self._strides:
             arguments = tuple(map(_laid_out, arguments, self._strides))
         is_plain = not self._ambient.autocast
         result = self._function(*arguments) if is_plain else self._ambient.call(self._function, arguments, {})
@@ -110,6 +110,10 @@ class HostCall:
 def _laid_out(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
     if tensor.stride() == strides or 0 in strides:
         return tensor
+    if all(
+        side == 1 or own == wanted for side, own, wanted in zip(tensor.shape, tensor.stride(), strides, strict=True)
+    ):
+        return tensor.as_strided(tensor.shape, strides)
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 

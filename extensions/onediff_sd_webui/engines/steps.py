@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..graph.ops import Op
+from ..graph.host_calls import host_call, lent
+from ..graph.ops import OPS, Op
 from ..kernels.plans import PlannedCall
 from ..kernels.source import Source
 
@@ -35,15 +36,26 @@ def generate(
     source = Source()
     last_reader = {slot: step.slot for step in steps for slot in (step.slot, *step.reads)}
     kept = {*parameters, *(results if isinstance(results, list) else [results])}
+    if any(step.op is host_call for step in steps):
+        source.lines.append(f"callees = {source.constant(lent)}.get().callees")
     for step in steps:
-        callee = f"{source.constant(step.op)}.{'function' if isinstance(step.op, Op) else 'run'}"
-        source.lines.append(f"{step.slot!r} = {callee}({', '.join(_arguments(source, step))})")
+        source.lines.append(f"{step.slot!r} = {_call(source, step)}")
         if on_each_value:
             source.lines.append(f"{source.constant(on_each_value)}({step.slot!r})")
         if done := [slot for slot in (step.slot, *step.reads) if last_reader[slot] == step.slot and slot not in kept]:
             source.lines.append(f"del {', '.join(map(repr, done))}")
     source.lines.append(f"return {results!r}")
     return source.function([*map(repr, parameters)])
+
+
+def _call(source: Source, step: Statement) -> str:
+    """A step under dynamic VRAM has thousands of the first two kinds, so they are spelled out."""
+    arguments = list(_arguments(source, step))
+    if step.op is host_call and arguments:
+        return f"callees[{arguments[0]}]({', '.join(arguments[1:])})"
+    if step.op is OPS["item"] and len(step.args) == 2:
+        return f"{arguments[0]}[{arguments[1]}]"
+    return f"{source.constant(step.op)}.{'function' if isinstance(step.op, Op) else 'run'}({', '.join(arguments)})"
 
 
 def _arguments(source: Source, step: Statement) -> Iterator[str]:

@@ -144,10 +144,12 @@ for _name, _function, _kind in (
     ("linear", functional.linear, Kind.PRODUCT),
     ("conv2d", torch.conv2d, Kind.PRODUCT),
     ("group_norm", functional.group_norm, Kind.COMPUTE),
-    ("layer_norm", functional.layer_norm, Kind.COMPUTE),
-    ("silu", functional.silu, Kind.POINTWISE),
+    ("layer_norm", torch.layer_norm, Kind.COMPUTE),  # these two skip the Python in `functional`
+    ("silu", torch._C._nn.silu, Kind.POINTWISE),
 ):
     OPS[_name] = Op(_name, _function, _kind)
+if "F.rms_norm" in OPS:  # from torch 2.4
+    OPS["F.rms_norm"].function = torch.rms_norm
 
 
 @define(Kind.POINTWISE)
@@ -158,7 +160,8 @@ def gelu(x: Tensor, approximate: str) -> Tensor:
 @define(Kind.PRODUCT)
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None) -> Tensor:
     # With any other last stride, torch picks the kernel that holds the whole matrix of scores.
-    q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
+    if not q.stride(-1) == k.stride(-1) == v.stride(-1) == 1:
+        q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
     return functional.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale)
 
 
