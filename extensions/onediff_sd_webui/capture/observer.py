@@ -133,6 +133,8 @@ class Observer:
                     self._recorder.begin_attention(self._host.attention_span(frame))
                 elif action is _Action.LAYER_FUNCTION:
                     self._on_return = self.on_layer_function(frame)
+                    if self._on_return is None:  # a node calls the function, so what that reads needs no guard
+                        self._guards.watch_code(frame.f_code, frame.f_globals, Trust.HOST)
             except Exception as error:  # it would surface inside the model's own code
                 self._recorder.refuse(f"its code could not be inspected ({type(error).__name__}: {error})")
             self._recorder.paused = action is _Action.PAUSE
@@ -158,11 +160,11 @@ class Observer:
             self._on_foreign("it calls flex_attention, which torch.compile runs", frame)
         elif trust is Trust.FOREIGN:
             self._on_foreign(f"{FOREIGN_CODE} ({self._host.describe(code, namespace)})", frame)
+        elif trust is Trust.HOST and code.co_name in self._host.layer_functions:
+            return _Action.LAYER_FUNCTION
         else:
             self._guards.watch_code(code, namespace, trust)
             self._loras.note_code(code)
-            if trust is Trust.HOST and code.co_name in self._host.layer_functions:
-                return _Action.LAYER_FUNCTION
         return _Action.ATTENTION if self._is_on and self._host.is_attention(code) else _Action.NOTHING
 
 

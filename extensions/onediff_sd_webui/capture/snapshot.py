@@ -23,6 +23,7 @@ from .watchlist import Watchlist, editable_parts
 
 MAX_ENTRIES = 500_000
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
+_NEVER_READ = _BOOKKEEPING - {"_modules", *HOOK_TABLES, *TENSOR_TABLES}  # by a forward without gradients
 # The standard library's own holders of state, other than the plain containers.
 _HIDDEN_STATE = (Iterator, Collection, threading.local, threading.Event, contextvars.ContextVar, *weakref.ProxyTypes)
 _MISSING = object()
@@ -138,10 +139,6 @@ class Snapshot:
             self.watchlist.watch_entry(defaults, name, value)
         self.fingerprint.append(tuple(map(id, (function, *editable_parts(function), *defaults.values()))))
 
-    def _watch_table(self, table: Any, copy: dict[str, Any]) -> None:
-        self.watchlist.watch_table(table, copy)
-        self._compared[id(table)] = table
-
     def _items(self, container: Any, keys: Iterable[Any], path: str) -> list[_Entry]:
         entries = [(container, key, f"{path}.{key}" if path else str(key)) for key in keys]
         self.fingerprint.append(len(entries))
@@ -225,10 +222,11 @@ class Snapshot:
             self.tables.append(Table(module, skipped.union(stored_buffers, ["training"])))
 
         hooks = () if is_root else HOOK_TABLES
-        self._watch_table(attributes, copy := _copy_of(attributes, unread))
+        copy = {name: item for name, item in _copy_of(attributes, unread).items() if name not in _NEVER_READ}
         copy.update({name: dict(attributes[name]) or _EMPTY for name in ("_modules", *hooks)})
         copy.update({name: _EMPTY for name in TENSOR_TABLES if not attributes[name]})
-        self._compared[id(attributes["_modules"])] = attributes["_modules"]
+        self.watchlist.watch_part(attributes, copy)
+        self._compared.update({id(each): each for each in (attributes, attributes["_modules"])})
         self.fingerprint.extend(tuple(attributes[name]) for name in hooks)
         yield from self._entries_in_object(module, path, skipped | unread)
         yield from self._items_in_order(attributes["_modules"], path)
@@ -248,7 +246,8 @@ class Snapshot:
         copy = _copy_of(members)  # compared by identity, since a member may be a list of tensors
         if not shared or shared[0].keys() != copy.keys() or any(shared[0][name] is not copy[name] for name in copy):
             shared[:] = [copy]
-        self._watch_table(members, shared[0])
+        self.watchlist.watch_table(members, shared[0])
+        self._compared[id(members)] = members
         for name, member in members.items():
             if type(member) is types.FunctionType and id(member.__code__) not in self._code_that_ran:
                 self._idle_methods.setdefault(id(member.__code__), []).append(((member,), 0, name))
@@ -274,7 +273,8 @@ class Snapshot:
 
     def _state_of(self, function: types.FunctionType) -> Iterator[_Entry]:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            yield Attributes(cell), "cell_contents", name
+            is_for_super = name == "__class__"  # which no code assigns to
+            yield ((cell.cell_contents,), 0, name) if is_for_super else (Attributes(cell), "cell_contents", name)
         self.watchlist.watch_size(vars(function))
         yield from self._items(vars(function), list(vars(function)), function.__name__)
         yield from self._items((function.__defaults__, function.__kwdefaults__), range(2), function.__name__)

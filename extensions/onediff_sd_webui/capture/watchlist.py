@@ -1,5 +1,6 @@
 """The state that a region's graphs rest on, as flat lists, so that checking all of it is a few loops inside C."""
 
+import functools
 import itertools
 import operator
 import types
@@ -12,6 +13,8 @@ _describe_tensor = operator.attrgetter("__class__", "dtype", "shape", "device")
 _form_of = operator.attrgetter("dtype", "shape")
 editable_parts = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__")  # as autoreload replaces them
 _chained = itertools.chain.from_iterable
+_getter_of = functools.lru_cache(maxsize=1024)(operator.itemgetter)  # shared, so it stays in the processor's cache
+_pick = getattr(operator, "call", operator.itemgetter.__call__)  # the first is faster, from Python 3.11
 
 
 class Watchlist:
@@ -29,6 +32,8 @@ class Watchlist:
         self._values: list[Any] = []
         self._tables: list[Any] = []
         self._table_copies: list[dict[Any, Any]] = []
+        self._parts: tuple[list[Any], list[Any]] = [], []  # getters, and their tables
+        self._part_values: list[tuple[Any, ...]] = []
         self._sized: list[Any] = []
         self._sizes: list[int] = []
         self._ordered: list[Any] = []
@@ -61,6 +66,12 @@ class Watchlist:
         """Comparing a dict with a copy takes half the time of comparing its entries one by one."""
         self._tables.append(table)
         self._table_copies.append(copy)
+
+    def watch_part(self, table: dict[Any, Any], copy: dict[Any, Any]) -> None:
+        """Its size, and only the entries in `copy`. Each that is left out spares the check a cache miss."""
+        _append(self._parts, _getter_of(*copy), table)
+        self._part_values.append(tuple(copy.values()))
+        self.watch_size(table)
 
     def watch_size(self, container: Any) -> None:
         self._sized.append(container)
@@ -95,6 +106,7 @@ class Watchlist:
             tensors = self.tensors()
             is_untouched = (
                 self._table_copies == self._tables
+                and self._part_values == list(map(_pick, *self._parts))
                 and list(map(len, self._sized)) == self._sizes
                 and list(_chained(self._ordered)) == self._key_order
                 and all(map(operator.is_, map(operator.getitem, *self._entries), self._values))
@@ -111,7 +123,7 @@ class Watchlist:
     def reading(self) -> list[Any]:
         """The watched objects as they are now. Two readings hold the same objects unless something changed between."""
         try:
-            held = _chained(table.values() for table in self._tables)
+            held = _chained(table.values() for table in (*self._tables, *self._parts[1]))
             return [*held, *map(operator.getitem, *self._entries), *_chained(self._sized)]
         except Exception:
             return []

@@ -73,18 +73,20 @@ class PatchedModels(Host):
         if isinstance(given.get("control"), dict):  # a UNet empties these lists
             given["control"] = {place: list(residuals) for place, residuals in given["control"].items()}
         given.pop("control_model", None)  # Forge passes it, and nothing reads it
-        if isinstance(given.get(options.NAME), dict):
-            describe, is_whole = functools.partial(describe_callable, self), CompiledModel.of(module) is not None
-            options.refuse_patches(given[options.NAME], module, is_whole, describe)
-            _note_whereabouts(module, args, given[options.NAME])
-            given[options.NAME] = options.without_notes(given[options.NAME], self._words_named_in(module))
+        if isinstance(notes := given.get(options.NAME), dict):
+            if options.may_hold_patches(notes):
+                describe, is_whole = functools.partial(describe_callable, self), CompiledModel.of(module) is not None
+                options.refuse_patches(notes, module, is_whole, describe)
+            if type(module).__name__ == "SpatialTransformer":
+                _note_whereabouts(module, args, notes)
+            given[options.NAME] = options.without_notes(notes, self._words_named_in(module))
         by_position = (*map(given.pop, names[: len(args)]), *args[len(names) :])
         return by_position, given
 
     def _words_named_in(self, module: nn.Module) -> frozenset[str]:
-        if module not in self._words:
-            self._words[module] = options.words_named_in(module, self.is_model_code)
-        return self._words[module]
+        if (words := self._words.get(module)) is None:
+            words = self._words[module] = options.words_named_in(module, self.is_model_code)
+        return words
 
     @functools.cached_property
     def _words(self) -> weakref.WeakKeyDictionary[nn.Module, frozenset[str]]:
@@ -115,10 +117,9 @@ def with_noise_of(model_sampling: Any, sampling: Sampling) -> Sampling:
 
 def _note_whereabouts(module: nn.Module, args: Args, given: options.Options) -> None:
     """As a SpatialTransformer's forward leaves them, for later patches."""
-    if type(module).__name__ == "SpatialTransformer":
-        given["block_index"] = len(module.transformer_blocks) - 1  # type: ignore[arg-type]
-        if args and "activations_shape" in type(module).forward.__code__.co_consts:
-            given["activations_shape"] = list(args[0].shape)
+    given["block_index"] = len(module.transformer_blocks) - 1  # type: ignore[arg-type]
+    if args and "activations_shape" in type(module).forward.__code__.co_consts:
+        given["activations_shape"] = list(args[0].shape)
 
 
 @functools.lru_cache(maxsize=256)

@@ -40,6 +40,11 @@ def without_notes(options: Options, named: frozenset[str]) -> Options:
     return kept
 
 
+def may_hold_patches(options: Options) -> bool:
+    """Quick, since each block asks on each step."""
+    return not _PATCH_KEYS.isdisjoint(options) or "diffusion_model" in options.get("wrappers", ())
+
+
 def refuse_patches(options: Options, module: nn.Module, is_whole: bool, describe: Callable[[Any], str]) -> None:
     """If a call of this model, block or layer could run one."""
     layers: dict[str, str] = {}
