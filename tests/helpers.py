@@ -26,7 +26,7 @@ from onediff_sd_webui.graph import serialise
 from onediff_sd_webui.graph.nodes import TIMESTEP, drop_unused
 from onediff_sd_webui.runtime.executable import Executable
 
-COUNTERS = [field.name for field in dataclasses.fields(od.stats()) if field.name != "notices"]
+COUNTERS = [field.name for field in dataclasses.fields(od.stats()) if field.type is int]
 OUT_OF_MEMORY = [
     torch.cuda.OutOfMemoryError("CUDA out of memory"),
     RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 8 bytes"),

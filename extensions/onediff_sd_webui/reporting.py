@@ -1,9 +1,11 @@
 """The process's counters, and the notices that tell the user why something ran eagerly."""
 
 import collections
+import contextlib
 import dataclasses
 import logging
 import threading
+from collections.abc import Iterator
 
 logger = logging.getLogger("onediff_sd_webui")
 
@@ -16,11 +18,17 @@ class Stats:
     compiles: int = 0
     cache_hits: int = 0
     captures: int = 0
-    extra_calls: int = 0  # whose arithmetic was also done eagerly, to verify a graph or to time it
+    extra_calls: int = 0  # that were made once more, to verify a graph or to time it
+    speedup: float | None = None  # of the latest denoiser's whole step, where `auto` has measured it
     notices: tuple[str, ...] = ()  # the latest warnings, oldest first
 
 
-_lock = threading.Lock()
+class _Thread(threading.local):
+    uncounted: tuple[str, ...] = ()
+
+
+_lock, _thread = threading.Lock(), _Thread()
+_speedup: list[float | None] = [None]
 _counts: collections.Counter[str] = collections.Counter()
 _notices: collections.deque[str] = collections.deque(maxlen=50)
 
@@ -28,12 +36,26 @@ _notices: collections.deque[str] = collections.deque(maxlen=50)
 def stats() -> Stats:
     """The counters of this process at this moment."""
     with _lock:
-        return Stats(notices=tuple(_notices), **_counts)
+        return Stats(speedup=_speedup[0], notices=tuple(_notices), **_counts)
 
 
 def count(counter: str) -> None:
-    with _lock:
-        _counts[counter] += 1
+    if counter not in _thread.uncounted:
+        with _lock:
+            _counts[counter] += 1
+
+
+@contextlib.contextmanager
+def uncounted(*counters: str) -> Iterator[None]:
+    before, _thread.uncounted = _thread.uncounted, counters
+    try:
+        yield
+    finally:
+        _thread.uncounted = before
+
+
+def note_speedup(ratio: float | None) -> None:
+    _speedup[0] = ratio
 
 
 def notify(message: str) -> None:

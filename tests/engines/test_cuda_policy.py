@@ -17,23 +17,12 @@ from onediff_sd_webui.engines.replay.cuda_graphs import CapturedRoutine, Capture
 from onediff_sd_webui.graph import serialise
 from onediff_sd_webui.graph.nodes import Spec, add_call, add_placeholder
 from onediff_sd_webui.graph.numbers import lift_numbers
-
-
-class SimulatedGraph:
-    """Like a CUDA graph, it rereads the memory that it captured and overwrites the same outputs."""
-
-    def __init__(self, work, pool):
-        self.work, self.pool = work, pool
-        self.outputs = [torch.full_like(output, float("nan")) for output in work()]
-
-    def replay(self):
-        for output, value in zip(self.outputs, self.work(), strict=True):
-            output.copy_(value)
+from simulated_card import SimulatedGraph
 
 
 class SimulatedDevice:
     free = 8 << 30
-    failure = None
+    failure, idle = None, True
     launching, step, replay = 0.038, 0.04, 0.02  # seconds
 
     def __init__(self):
@@ -41,6 +30,12 @@ class SimulatedDevice:
 
     def free_bytes(self):
         return self.free
+
+    def used_bytes(self):
+        return 0
+
+    def is_idle(self):
+        return self.idle
 
     def return_cached_memory(self):
         pass
@@ -196,6 +191,20 @@ def test_the_graphs_of_dropped_captures_do_not_pile_up(pool, monkeypatch):
         moving.step(20)
         assert len(pool.device.graphs) <= 4
     assert len(moving.captures) == 10
+
+
+def test_a_piece_that_finds_the_card_busy_is_neither_timed_nor_captured(pool):
+    layer, pool.device.idle, pool.device.timed = Layer(pool), False, None
+    layer.step(10)
+    assert (layer.captures, layer.notices) == ([], [])
+
+
+def test_the_buffers_of_all_captures_have_a_budget(pool, monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "_FEW_BYTES", 3 * 48)
+    layers = [Layer(pool) for _ in range(5)]
+    for layer in layers:
+        layer.step(10)
+    assert [len(each.captures) for each in layers] == [1, 1, 1, 0, 0]
 
 
 def test_a_capture_that_saves_nothing_is_dropped_for_good(pool):

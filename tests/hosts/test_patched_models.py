@@ -91,7 +91,7 @@ def test_a_patch_gets_each_calls_own_ids(cache):
     ids = [[uuid.uuid4()], [uuid.uuid4()]]
     (first, report), (second, _) = (run(model, cache, 2, patches=patches, uuids=each) for each in ids)
     assert (first.recordings, second.recordings, seen) == (2, 0, [ids[0], ids[0], ids[1], ids[1]])
-    assert in_words(report) == "Sped up, except a patch from an extension."
+    assert in_words(report) == "Compiled, except a patch from an extension."
 
 
 def test_a_layer_that_merges_a_lora_on_each_call_is_left_to_do_so(cache):
@@ -108,7 +108,7 @@ def test_a_layer_that_merges_a_lora_on_each_call_is_left_to_do_so(cache):
         (Report(), "Not sped up."),
         (
             Report(sped_up={"UNet"}, modes={"step_cache": "light", "int8": True}),
-            "Sped up. Slightly changed by step cache (light) and int8.",
+            "Compiled. Slightly changed by step cache (light) and int8.",
         ),
         (
             Report(
@@ -118,14 +118,14 @@ def test_a_layer_that_merges_a_lora_on_each_call_is_left_to_do_so(cache):
                     r"it has a hook (f in extensions\cn\plugable_ipadapter.py)",
                 ),
             ),
-            "Sped up, except 16 layers that IP-Adapter changes.",
+            "Compiled, except 16 layers that IP-Adapter changes.",
         ),
         (
             Report(
                 sped_up={"UNet.out"},
                 left_out={"UNet": "it has a hook (f in extensions/negpip/n.py)", "VAE decoder": "no memory"},
             ),
-            "Sped up, except a part of the UNet that negpip changes, and the VAE decoder.",
+            "Compiled, except a part of the UNet that negpip changes, and the VAE decoder.",
         ),
     ],
 )

@@ -15,9 +15,11 @@ from helpers import (
     as_on_a_gpu,
     by_engine,
     by_graph,
+    by_graphs,
     counting,
     diffusers_unet,
     error,
+    foreign,
     ldm_unet,
     merge_a_lora,
     op_names,
@@ -32,6 +34,7 @@ from onediff_sd_webui.engines.native.gpu_pass import use_cuda_kernels
 from onediff_sd_webui.kernels.cuda import cards, cublas, cudnn
 from onediff_sd_webui.kernels.cuda.libraries import NvidiaError
 from onediff_sd_webui.modes.fast_math import kernels, layers, trial
+from onediff_sd_webui.runtime import overflow
 
 FAST = {"fast_math": True}
 BOTH = (kernels.MATMULS, kernels.CONVOLUTIONS)
@@ -187,6 +190,38 @@ def test_a_layer_that_would_overflow_stays_exact_from_the_first_call_or_after_a_
             nvidia.sums.clear()
             assert error(by_graph(net, x), plain(x)) < 1e-2 and len(nvidia.sums) == count
         assert report_of(net).modes == FAST
+
+
+class CancellingBlock(Cancelling):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(64)
+
+    def forward(self, x):
+        return Cancelling.forward(self, x)
+
+
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(CancellingBlock() for _ in range(3))
+
+    def forward(self, x, timestep):
+        return sum(block(x) for block in self.blocks).nan_to_num()  # which would hide an overflow
+
+
+@pytest.mark.parametrize(("is_hooked", "reads"), [(False, 1), (True, 3)])
+def test_a_step_looks_for_overflows_once_unless_foreign_code_would_see_one(is_hooked, reads, nvidia, monkeypatch):
+    plain, seen, looks, look = Stack().half(), [], [], overflow._are_finite
+    quiet, loud = torch.rand(40, 64).half() / 64, (500 + 100 * torch.rand(40, 64)).half()
+    net = copy.deepcopy(plain)
+    if is_hooked:
+        code = "def hook(_module, _args, result): seen.append(bool(result.isfinite().all()))"
+        net.blocks[1].register_forward_hook(foreign(code, seen=seen)["hook"])
+    od.compile(net, backend="replay", options=FAST)(quiet, 1)
+    monkeypatch.setattr(overflow, "_are_finite", lambda sums: looks.append(None) or look(sums))
+    assert error(by_graphs(3, net, quiet, 1), plain(quiet, 1)) < 1e-2 and len(looks) == reads
+    assert error(net(loud, 1), plain(loud, 1)) < 1e-2 and seen == [True] * 3 * is_hooked
 
 
 def test_a_nan_that_eager_gives_too_is_passed_on(nvidia):

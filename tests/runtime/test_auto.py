@@ -8,14 +8,13 @@ import pytest
 import torch
 
 import onediff_sd_webui as od
-from helpers import Net, by_engine, by_graph, counting, error, foreign, net_input, python, report_of, restart
+from helpers import Net, by_engine, by_graph, counting, error, net_input, python, report_of, restart
 from onediff_sd_webui.cache import measurements
 from onediff_sd_webui.cache.about import About
 from onediff_sd_webui.cache.measurements import _processor_seconds_of_others
 from onediff_sd_webui.engines.base import Engine, Standing
 from onediff_sd_webui.engines.native import engine as native
 from onediff_sd_webui.engines.registry import ENGINES
-from onediff_sd_webui.runtime import region
 from onediff_sd_webui.runtime.executable import Executable
 
 WAIT = {"wait": True}
@@ -38,8 +37,7 @@ def seconds(monkeypatch):
         return result, given if isinstance(given, (int, float)) else next(given)
 
     monkeypatch.setattr(Executable, "outputs", lambda self, *args: ran.append(self.engine) or call(self, *args))
-    for module in (measurements, region):
-        monkeypatch.setattr(module, "timed", timed)
+    monkeypatch.setattr(measurements, "timed", timed)
     return table
 
 
@@ -74,29 +72,6 @@ def test_a_job_that_waits_times_the_rivals_and_a_clear_gain_is_remembered(time_o
     restart()
     seconds["timed"].clear()
     assert (engine_of_the_tenth_call(), seconds["timed"]) == (winner, [])
-
-
-@pytest.mark.native
-@pytest.mark.parametrize(("time_of_native", "winner"), [(0.5, "native"), (1.09, "native"), (1.11, "replay")])
-def test_native_stays_unless_replay_wins_a_real_step_by_a_tenth(time_of_native, winner, seconds, monkeypatch):
-    monkeypatch.setattr(native, "SMALLEST_MODEL_FOR_AUTO", 0)
-    seconds["native"] = time_of_native
-    assert (engine_of_the_tenth_call(), seconds["timed"]) == ("native", [])
-    assert engine_of_the_tenth_call(options=WAIT) == winner
-    assert seconds["timed"][:6] == ["replay", "native"] * 3
-    restart()
-    seconds["timed"].clear()
-    assert (engine_of_the_tenth_call(), seconds["timed"]) == (winner, [])
-
-
-@pytest.mark.native
-def test_native_is_not_left_for_the_time_of_a_block(seconds, monkeypatch):
-    monkeypatch.setattr(native, "SMALLEST_MODEL_FOR_AUTO", 0)
-    net, x, seconds["native"] = Net(), net_input(), 2.0
-    net.forward = foreign("def forward(x):\n    return net.blocks[0](net.first(x))", net=net)["forward"]
-    expected = net(x)
-    assert error(od.compile(net, options=WAIT)(x), expected) < 1e-4
-    assert report_of(net).engines == {"native"}
 
 
 @pytest.mark.native

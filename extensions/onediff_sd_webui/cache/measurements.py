@@ -6,7 +6,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 import torch
@@ -20,13 +20,14 @@ _BUSY_SHARE = 0.2  # of all cores
 _CLOCK_TICKS = 0.05  # seconds; the system counts processor time coarsely
 
 Times = dict[str, float]  # seconds, by contender
+Contender = TypeVar("Contender")
 
 
 class Measurements:
     def __init__(self, read: Callable[[str], str | None], save: Callable[[str, str, About], None]) -> None:
         self._read, self._save = read, save
         self.kept: dict[str, Any] = {}  # in case the folder cannot be written
-        self._made_again: set[str] | None = None
+        self._made_again: set[object] | None = None
 
     @contextlib.contextmanager
     def again(self) -> Iterator[None]:
@@ -36,6 +37,13 @@ class Measurements:
             yield
         finally:
             self._made_again = None
+
+    def must_choose_anew(self, model: object) -> bool:
+        """Once for each model, while the user measures again."""
+        if self._made_again is None or id(model) in self._made_again:
+            return False
+        self._made_again.add(id(model))
+        return True
 
     def stored(self, key: str) -> Any:
         """What `keep` was given, or None."""
@@ -102,7 +110,7 @@ class Load:
         return _processor_seconds_of_others() - self._others > allowed
 
 
-def winner(usual: str, times: Times) -> str:
+def winner(usual: Contender, times: Mapping[Contender, float]) -> Contender:
     """The usual contender, unless another is clearly faster."""
     fastest = min(times, key=times.__getitem__)
     return usual if times.get(usual, math.inf) < LEAST_GAIN * times[fastest] else fastest

@@ -150,7 +150,7 @@ class Observer:
     def _judge(self, frame: FrameType) -> _Action:
         code, namespace = frame.f_code, frame.f_globals
         name, trust = str(namespace.get("__name__")), self._guards.trust(code, namespace)
-        if name.startswith(_ASIDES) and package_of(name) in sys.stdlib_module_names:
+        if is_an_aside(frame):
             return _Action.PAUSE
         if name == "torch._dynamo.eval_frame" and code.co_name in ("compile_wrapper", "_fn"):
             return _Action.DYNAMO
@@ -166,6 +166,11 @@ class Observer:
             self._guards.watch_code(code, namespace, trust)
             self._loras.note_code(code)
         return _Action.ATTENTION if self._is_on and self._host.is_attention(code) else _Action.NOTHING
+
+
+def is_an_aside(frame: FrameType) -> bool:
+    name = str(frame.f_globals.get("__name__"))
+    return name.startswith(_ASIDES) and package_of(name) in sys.stdlib_module_names
 
 
 def innermost_layer(frame: FrameType | None, outermost: CodeType) -> nn.Module | None:

@@ -63,6 +63,7 @@ class Arguments(NamedTuple):
     shares_halves: bool  # the program can, and those of its inputs are equal
     tell: Callable[[str], None]  # takes a notice for the user
     of_the_prompt: Sequence[Tensor] | None = None  # what the program computes once for each, if that was kept
+    captures_at_once: bool = False  # since the whole step is about to be timed
 
 
 class Runner(Protocol):

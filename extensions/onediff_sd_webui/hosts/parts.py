@@ -1,6 +1,5 @@
 """The parts of a host's models that have been compiled: denoisers, VAEs and control models."""
 
-import collections
 import dataclasses
 import weakref
 from collections.abc import Collection, Iterator
@@ -11,7 +10,6 @@ from torch import Tensor, nn
 from ..capture.host import Host
 from ..engines.registry import ENGINES
 from ..reporting import stats
-from ..runtime.executable import Executable
 from ..runtime.model import CompiledModel
 
 UNET, TRANSFORMER, CONTROL_MODEL = "UNet", "Transformer", "ControlNet"
@@ -100,14 +98,6 @@ class Parts:
 
 def _compiled_in(model: CompiledModel) -> Iterator[dict[str, Any]]:
     for whole in (True, False):
-        grouped = collections.defaultdict(list)
-        for executable in model.executables(whole=whole):
-            grouped[executable.subject, executable.engine].append(executable)
-        for (subject, engine), executables in grouped.items():
-            yield {**subject._asdict(), "engine": engine, "whole": whole, "speedup": _speedup(executables)}
-
-
-def _speedup(executables: list[Executable]) -> float | None:
-    timings = [executable.timing for executable in executables]
-    pairs = [(each.eager, each.graph) for each in timings if each and each.eager and each.graph]
-    return sum(eager for eager, _ in pairs) / sum(graph for _, graph in pairs) if pairs else None
+        rows = {(each.subject, each.engine): each.measured for each in model.executables(whole=whole)}
+        for (subject, engine), measured in rows.items():
+            yield {**subject._asdict(), "engine": engine, "whole": whole, "speedup": measured and measured.speedup}

@@ -9,6 +9,7 @@ from ..modes.base import Level
 from ..modes.registry import MODES
 from ..runtime.job import Report
 from .patchers.options import HAS_A_PATCH, IS_A_PATCH
+from .trials import is_faster
 
 # By a part of the name of its file, its function or its folder. Any other extension is called by its folder.
 _KNOWN_PATCHES = {
@@ -30,11 +31,22 @@ Author = Callable[[str], str | None]  # whose code a cause names, if anyone's
 
 
 def in_words(report: Report) -> str:
-    if not report.sped_up:
+    if not (report.sped_up or report.stepped_aside):
         return "Not sped up."
     phrases = exceptions(report, author_of)
-    line = f"Sped up, except {', and '.join(phrases)}." if phrases else "Sped up."
+    line = verdict_in_words(report) or (f"Compiled, except {', and '.join(phrases)}." if phrases else "Compiled.")
     return f"{line} {changes_in_words(report.modes)}" if report.modes else line
+
+
+def verdict_in_words(report: Report) -> str | None:
+    """None unless a whole step like this job's was timed as faster, or OneDiff stepped aside."""
+    if aside := dict(report.stepped_aside):
+        parts, where = " and the ".join(aside), next(iter(aside.values()))
+        return f"OneDiff stepped aside for the {parts}, because it was not faster on this {where}."
+    measured, is_whole = report.measured, not report.left_out and set(report.patched.values()) <= {PACKED}
+    if not (measured and measured.speedup and is_faster(measured.speedup) and is_whole and report.sped_up):
+        return None
+    return f"Sped up: {measured.speedup:.{1 if measured.speedup >= 1.1 else 2}f}x on this {measured.where}."
 
 
 def changes_in_words(modes: Mapping[str, Level]) -> str:

@@ -67,7 +67,7 @@ class Plan(NamedTuple):
     # For a pass that depends on values: gives the real plan for a graph, from its inputs and weights in this call.
     fit: Callable[[fx.Graph, Sequence[Tensor]], Plan] | None = None
     identity: str = ""  # all that such a pass depends on, beside the graph
-    check: Callable[[Sequence[Tensor]], None] | None = None  # sees each result, and may raise Outgrown
+    may_overflow: bool = False  # then a result that is not finite raises Outgrown
 
 
 class Outgrown(Exception):

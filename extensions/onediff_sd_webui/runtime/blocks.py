@@ -28,6 +28,13 @@ def blocks_in(module: nn.Module, prefix: str = "") -> Paths:
             yield from blocks_in(child, f"{prefix}{name}.")
 
 
+def exposed_in(model: nn.Module) -> list[nn.Module]:
+    """Its blocks and the modules outside them, whose hooks and patches see what passes between blocks."""
+    blocks = {block for _, block in blocks_in(model)}
+    inside = {each for block in blocks for each in block.modules()} - blocks
+    return [each for each in model.modules() if each not in inside]
+
+
 def layers_in(
     module: nn.Module,
     blocks: Collection[nn.Module],

@@ -70,21 +70,19 @@ class Choice:
 
     def _auto(self) -> Verified:
         task, measurements = self._task, self._task.graphs.measurements
-        standings = {name: engine.standing(task) for name, engine in ENGINES.items() if self._suits(engine)}
-        rivals = [ENGINES[name] for name, standing in standings.items() if standing is not Standing.NEVER]
+        usable = {name: engine for name, engine in ENGINES.items() if self._suits(engine)}
+        is_open = self._job.lineup.engine == AUTO  # or else a verdict has made replay the usual one
+        standings = {name: each.standing(task) for name, each in usable.items() if is_open or each.is_slow}
+        rivals = [ENGINES[name] for name, standing in standings.items() if standing is Standing.RIVAL]
         usual = next((name for name, standing in standings.items() if standing is Standing.FAVOURITE), REPLAY)
-        key = make_key(task.key, AUTO, machine.identity(task.device))
+        key = make_key(task.key, AUTO, usual, machine.identity(task.device))
         times = measurements.recall(key)
-        if times and usual not in times and self._on(ENGINES[usual]):  # it could not run then, so it has not lost
-            times = None
-        # The favourite is timed against replay alone only on a whole step. A block's few milliseconds are too noisy.
-        timed = times or ((REPLAY, usual) if task.is_block else (REPLAY,))
         may_time = self._job.settings.times and not measurements.is_in_doubt(key)
-        if may_time and any(each.name not in timed and self._on(each) for each in rivals):
-            entrants = filter(None, map(self._on, (ENGINES[REPLAY], *rivals)))
+        if may_time and any(each.name not in (times or ()) and self._on(each) for each in rivals):
+            entrants = filter(None, map(self._on, (ENGINES[usual], *rivals)))
             contenders: dict[str, Any] = {each.engine: functools.partial(self._run, each) for each, _ in entrants}
             decide = functools.partial(_winner, usual)
-            times = measurements.take(key, About(task.subject, AUTO), contenders, task.device, decide) or times
+            times = measurements.take(key, About(task.subject, AUTO), contenders, task.device, decide)
             self._job.memory.derived.release()  # the losers' too
             ENGINES.release([each.key(task) for each in rivals], but=_winner(usual, times))
         best = _winner(usual, times)

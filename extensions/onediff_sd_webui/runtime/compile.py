@@ -7,6 +7,7 @@ from collections.abc import Callable
 from torch import Tensor, fx
 
 from ..cache import machine
+from ..cache.measurements import timed
 from ..cache.memos import Memo
 from ..cache.store import make_key
 from ..capture.transcript import RecordedPiece
@@ -116,6 +117,7 @@ class PieceCompiler:
             job.memory.derived.model_bytes,
             job.host.offloads_weights(),
             self._ways,
+            job.lineup.channels_last,
         )
         own = tolerance_for(graph, binding.host_functions.rounds_to_8_bits)
         tolerance = max([own, *(plan.tolerance for plan in plans.values())])
@@ -123,7 +125,8 @@ class PieceCompiler:
         choice = Choice(job, task, prepare, lambda each: each.outputs(job, inputs, self._reachable))
         chosen = choice.make()
         chosen.executable.modes = {name: settings.modes[name] for name in task.mode_passes}
-        chosen.executable.checks = [plan.check for plan in plans.values() if plan.check]
+        chosen.executable.may_overflow = any(plan.may_overflow for plan in plans.values())
+        job.may_overflow |= chosen.executable.may_overflow
         return chosen
 
     def _prepared(self, task: Task, verified: Callable[..., Verified], engine: Engine) -> Verified | None:
@@ -134,7 +137,7 @@ class PieceCompiler:
         if runner := engine.alive(task) or (program and engine.prepare(program, layouts)):
             found = verified(runner, engine.name, key, digest)
             return self._proven(key, digest, found)
-        if key not in self._memo.verified:
+        if key not in self._memo.verified and not engine.is_slow:
             self._expected()  # first, since nothing need be built if eager's own result is unsound
         product = build and build.product
         body, is_new = (product or graphs.read(key), bool(product)) if engine.is_slow else engine.obtain(task)
@@ -176,7 +179,7 @@ class PieceCompiler:
         is_proven = digest and self._memo.verified.get(key) == digest and not self._job.settings.verifies_again
         expected = None if is_proven else self._expected()
         executable = Executable(runner, engine, key, binding, self._job)
-        outputs = executable.outputs(self._job, inputs, self._reachable)
+        outputs, executable.first_seconds = timed(lambda: executable.outputs(self._job, inputs, self._reachable), ())
         if expected is not None:
             verify(outputs[: len(expected)], expected, tolerance)
         return Verified(executable, outputs)

@@ -19,7 +19,7 @@ from ..graph.nodes import Ineligible
 from ..modes.base import ModelCall
 from ..modes.registry import MODES
 from ..weights.digests import version_of
-from .blocks import blocks_in
+from .blocks import blocks_in, exposed_in
 from .job import Job
 from .recording import thread
 from .region import Region
@@ -65,11 +65,8 @@ class _Direction:
         self._patches, self._packages, self._changes = patches, packages_of(model.modules()), 0
         self._own_names = _names_in(type(model))
         blocks = {block for _, block in blocks_in(model)}
-        inside = {each for block in blocks for each in block.modules()} - blocks
         # Each module that would meet a stand-in, with the patches that would then see it.
-        self._exposed = {
-            x: WRAPPED if x in blocks else (*WRAPPED, FOREIGN_CODE) for x in model.modules() if x not in inside
-        }
+        self._exposed = {x: WRAPPED if x in blocks else (*WRAPPED, FOREIGN_CODE) for x in exposed_in(model)}
 
     def begin(self, args: Any, kwargs: Any, hook: _Hook) -> None:
         job, state = self._job, vars(self._job.memory.between_steps)
@@ -78,10 +75,12 @@ class _Direction:
         call = ModelCall(named, job.is_transformer, is_watched, self._source, job.host, own, job.tell)
         state["director"] = MODES[self._mode].director(job.settings.modes[self._mode], call)
         state["given"] = map_leaves((args, kwargs), lambda each: each)  # a UNet empties ControlNet's lists
+        state["begin"] = functools.partial(self.begin, hook=hook)
 
     def end(self, args: Any, kwargs: Any, result: Any) -> Any:
         job, state = self._job, vars(self._job.memory.between_steps)
         director, (args, kwargs) = state.pop("director", None), state.pop("given", (args, kwargs))
+        state.pop("begin", None)
         if director is None or result is None:  # None: the model raised
             return None
         answer = director.finish(result)

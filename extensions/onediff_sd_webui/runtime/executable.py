@@ -19,7 +19,8 @@ from ..weights import equality
 from ..weights.derived import Wanted
 from ..weights.digests import version_of
 from .job import Job
-from .timing import Timing
+from .overflow import refuse_overflow
+from .verdicts import Lineup
 
 
 class Binding(NamedTuple):
@@ -50,15 +51,17 @@ class Executable:
     def __init__(self, runner: Runner, engine: str, key: str, binding: Binding, job: Job) -> None:
         self.runner, self.engine, self.key = runner, engine, key
         self.subject = job.settings.subject
-        self.timing: Timing | None = None
+        self.lineup = job.lineup  # the latest that it was found to suit
+        self.measured = job.measured
+        self.first_seconds = 0.0  # until its first run returned
         self.modes: dict[str, Level] = {}  # those whose passes it went through
-        self.checks: list[Callable[[Sequence[Tensor]], None]] = []  # those modes', of each result
+        self.may_overflow = False  # because of those
         self.shortcut: Shortcut | None = None
         self.notices: list[str] = []  # why this is not the engine or the mode that was asked for
         self.obstacle: Finding | None = None  # why that engine cannot run
         self.awaited: Build | None = None  # the build of that engine
         self.rivals: list[str] = []  # the keys of builds that `auto` would time against it
-        self._chosen_at = job.now
+        self._chosen_at, self._chosen_for = job.now, job.lineup
         self._binding = binding
         self._identity = object()
 
@@ -69,11 +72,24 @@ class Executable:
         return own + self.shortcut.executable.keys if self.shortcut else own
 
     @property
-    def is_approximate(self) -> bool:
-        return bool(self.modes or self.shortcut)
+    def may_be_captured(self) -> bool:
+        return self.runner.program.capture_device is not None
+
+    @property
+    def turns_images(self) -> bool:
+        """Channels-last, on a GPU."""
+        return bool(self.runner.program.channels_last_weights)
+
+    def suits(self, lineup: Lineup) -> bool:
+        own = self._chosen_for
+        return lineup.engine in (own.engine, self.engine) and lineup.channels_last == own.channels_last
 
     def is_outdated(self, job: Job) -> bool:
         """Whether the engine should be chosen again."""
+        if job.lineup is not self.lineup:
+            if not self.suits(job.lineup):
+                return True
+            self.lineup = job.lineup
         if self.shortcut is not None and self.shortcut.executable.is_outdated(job):
             return True
         if self.awaited is not None:
@@ -94,8 +110,9 @@ class Executable:
             memory.derived.drop_replaced(binding.region, dict(zip(binding.weight_slots, map(id, weights), strict=True)))
         if program.channels_last_weights and job.settings.channels_last:
             memory.channels_last.turn(binding.region, map(weights.__getitem__, program.channels_last_weights))
+        lasts, at_once = job.settings.capture_lasts if job.lineup.captures else 0, job.captures_at_once
         if not (program.derived or program.halved_inputs or program.per_prompt):
-            return Arguments(inputs, weights, (), job.settings.capture_lasts, version, False, job.tell)
+            return Arguments(inputs, weights, (), lasts, version, False, job.tell, None, at_once)
         wanted = [
             Wanted(each.op, {i: inputs[i] for i in each.inputs}, [weights[i] for i in each.weights], each.bytes)
             for each in program.derived
@@ -104,7 +121,7 @@ class Executable:
         derived, are_equal = memory.derived.fetch(wanted, version, halves, binding.is_part)
         shares_halves = bool(halves) and are_equal
         kept = self._of_the_prompt(job, inputs, weights, version) if program.per_prompt else None
-        return Arguments(inputs, weights, derived, job.settings.capture_lasts, version, shares_halves, job.tell, kept)
+        return Arguments(inputs, weights, derived, lasts, version, shares_halves, job.tell, kept, at_once)
 
     def _of_the_prompt(self, job: Job, inputs: Sequence[Tensor], weights: list[Tensor], version: Hashable) -> Any:
         """On a GPU, comparing the prompt waits for all work. So only a step's first piece does, and no block."""
@@ -123,8 +140,8 @@ class Executable:
             functions, arguments = self._binding.host_functions, self.arguments(job, inputs, reachable)
             is_alone = not (functions.callees or functions.attention)
             outputs: list[Tensor] = self.runner(arguments) if is_alone else functions.lend_to(self.runner, arguments)
-        for check in self.checks:
-            check(outputs)
+        if self.may_overflow:
+            refuse_overflow(job, outputs)
         return outputs
 
     def __call__(self, job: Job, inputs: list[Tensor], reachable: list[Tensor], known: Any = None) -> list[Tensor]:

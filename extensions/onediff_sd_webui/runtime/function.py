@@ -1,5 +1,6 @@
 """A compiled function, or a module's bound `forward`."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from ..capture.patches import Patched, PatchFinder
 from ..graph.nodes import Ineligible
 from .job import Job
 from .model import CompiledModel
+from .referee import appoint_referee
 from .region import Region
 
 
@@ -27,6 +29,8 @@ class CompiledFunction(Region):
         self._borrowers: list[CompiledModel] | None = None
         if isinstance(owner, nn.Module):
             job.memory.derived.fit_to(list(owner.parameters()))
+        if module is not None:
+            appoint_referee(job, name, module, (), weakref.WeakSet([self]).copy)
 
     def forget(self) -> None:
         super().forget()

@@ -4,8 +4,10 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Hashable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+from torch import nn
 
 from ..cache.about import Subject
 from ..cache.graphs import Graphs
@@ -17,6 +19,7 @@ from ..modes.base import Level
 from ..modes.registry import MODES
 from ..reporting import count, notify
 from ..weights.memory import Memory
+from .verdicts import USUAL, Lineup
 
 
 class Settings(NamedTuple):
@@ -28,11 +31,20 @@ class Settings(NamedTuple):
     wait: bool = False  # for a build
     capture_lasts: float = math.inf  # calls until the host moves the weights or needs the memory; 0 allows no capture
     channels_last: bool = False  # whether the model's convolution weights may lie so until the job ends
-    times: bool = False  # whether whole calls may be run only to time them: rival engines, and eager
+    times: bool = False  # whether `auto` times every engine that it could use, and not only until one beats the host
+    is_denoiser: bool = True  # whose step stands for the speed of the whole job
     verifies_again: bool = False  # even a graph that was verified on this machine
     subject: Subject = Subject()
     # Moments come from `perf_counter`: on Windows, `monotonic` ticks every 16 ms, which would lose their order.
     began_at: float | None = None  # no engine changes after this; None lets one change between any two calls
+
+
+@dataclasses.dataclass
+class Measured:
+    """The graphs of a first step share it before it is filled in."""
+
+    where: str  # "card" or "machine"
+    speedup: float | None = None  # of a whole step
 
 
 @dataclasses.dataclass
@@ -47,16 +59,32 @@ class Report:
     left_out: dict[str, str] = dataclasses.field(default_factory=dict)  # those whose own code ran, with the causes
     patched: dict[str, str] = dataclasses.field(default_factory=dict)  # the layers among those, with the causes
     notices: dict[tuple[int, str], str] = dataclasses.field(default_factory=dict)  # by model and cause
+    stepped_aside: dict[str, str] = dataclasses.field(default_factory=dict)  # by model: where it was not faster
+    measured: Measured | None = None  # the denoiser's
     replaced_graphs: int = 0  # times that a change to a model gave a known kind of call another graph
     graph_runs: int = 0
     compiling: str | None = None  # the name of the region that is being recorded
 
     def include(self, other: "Report") -> None:
-        for name in ("engines", "modes", "breaks", "sped_up", "left_out", "patched"):
+        for name in ("engines", "modes", "breaks", "sped_up", "left_out", "patched", "stepped_aside"):
             getattr(self, name).update(getattr(other, name))
 
+    def mark(self) -> Callable[[], None]:
+        """Gives a function that forgets which graphs have run since, for a call whose result is not used."""
+        before = {name: getattr(self, name).copy() for name in ("engines", "modes", "sped_up")}
+        return lambda: vars(self).update(before)
 
-@dataclasses.dataclass(frozen=True)
+
+class Gate(Protocol):
+    """Stands between a job's regions and their calls."""
+
+    model: nn.Module
+    hears_parts: bool
+
+    def call(self, region: Any, job: "Job", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+
+@dataclasses.dataclass(eq=False)
 class Job:
     """All that a region needs to answer a call."""
 
@@ -65,6 +93,16 @@ class Job:
     settings: Settings
     report: Report
     is_transformer: bool = False
+    may_overflow: bool = False  # one of its graphs, so far
+    referee: Gate | None = None  # which sets the three below
+    lineup: Lineup = USUAL
+    measured: Measured | None = None
+    captures_at_once: bool = False
+
+    def follow(self, lineup: Lineup) -> None:
+        self.lineup = lineup
+        if not lineup.channels_last or lineup.engine != AUTO:  # only the usual engine turns them again
+            self.memory.channels_last.restore()
 
     @functools.cached_property
     def choices(self) -> Hashable:

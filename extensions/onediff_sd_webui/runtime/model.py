@@ -20,6 +20,7 @@ from .blocks import blocks_in, layers_in, stack_of
 from .directing import directed
 from .executable import Executable
 from .job import Job, Report, Settings
+from .referee import appoint_referee
 from .region import Region
 from .routes import Scope
 
@@ -83,8 +84,9 @@ class CompiledModel:
     def begin(self, settings: Settings, report: Report | None = None) -> Report:
         """A job that lasts until `detach`."""
         last = self.latest.settings if self.latest else settings
-        if last.graphs is not settings.graphs:
-            self.forget()  # or the new folder would never get them
+        # Or a new folder would never get the graphs.
+        if last.graphs is not settings.graphs or settings.graphs.measurements.must_choose_anew(self):
+            self.forget()
         if (last.engine, last.modes) != (settings.engine, settings.modes):
             self.memory.free()
         self.latest = Job(self.host, self.memory, settings, report or Report())
@@ -92,6 +94,8 @@ class CompiledModel:
         self._attach_all()
         for region in self._regions.values():
             region.wake()
+        self.latest.may_overflow = any(x.may_overflow for each in self._regions.values() for x in each.executables)
+        appoint_referee(self.latest, self.name, self.module, self._blocks, self._regions.values)
         self._directing.close()
         self._directing.enter_context(directed(self.module, self.latest, self._regions, self._patches))
         return self.latest.report
@@ -152,7 +156,7 @@ class CompiledModel:
         assert self.latest is not None
         blocks = dict(blocks_in(self.module))
         self.latest = job = dataclasses.replace(
-            self.latest, is_transformer=bool(stack_of(self.module, blocks, self.host))
+            self.latest, referee=None, is_transformer=bool(stack_of(self.module, blocks, self.host))
         )
         takes_blocks = job.settings.engine == AUTO or ENGINES[job.settings.engine].takes_blocks
         scope = Scope.TRANSFORMER if job.is_transformer and takes_blocks else Scope.MODEL

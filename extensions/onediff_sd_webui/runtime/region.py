@@ -4,32 +4,31 @@ import contextlib
 import functools
 import sys
 import threading
-import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch import nn
 
-from ..cache.measurements import timed
 from ..capture.forwards import StandIn
-from ..capture.patches import Patched, PatchFinder
+from ..capture.patches import Patched, PatchFinder, packages_of
+from ..engines.registry import EAGER
 from ..graph.ambient import is_traced_by_dynamo
 from ..graph.nodes import Ineligible
-from ..reporting import count
-from .blocks import into_blocks
+from .blocks import exposed_in, into_blocks
 from .executable import Executable
 from .job import Job
+from .overflow import looking_once, may_look_once
 from .recording import thread
 from .refusals import as_refusal
+from .rehearsal import Arguments
 from .router import Found, Router
-from .routes import Halt, RegionCall, Route, Scope
-from .timing import Timing
+from .routes import Halt, Route, Scope
 
 
 class Region(StandIn):
     """Sends each call one of four ways: along a route, to be recorded, to its layers' regions, or to eager."""
 
-    __slots__ = ("_divide", "_division", "_lock", "_patches", "job", "name", "router", "scope")
+    __slots__ = ("_divide", "_division", "_exposed", "_lock", "job", "name", "patches", "router", "scope")
 
     def __init__(
         self,
@@ -42,8 +41,9 @@ class Region(StandIn):
         super().__init__(module, function)
         self.name, self.scope = name, Scope.MODEL
         self.job: Job | None = None  # without one, it passes its calls through
-        self._patches, self._divide = patches, divide
+        self.patches, self._divide = patches, divide
         self._division: Patched | None = None  # the latest
+        self._exposed: tuple[list[nn.Module], set[str]] | None = None  # with the packages of the model's own code
         self.router = Router(name, self, patches)
         self._lock = threading.RLock()
 
@@ -57,16 +57,22 @@ class Region(StandIn):
             thread.recording.enter_block(self.module)  # type: ignore[arg-type]
         if job is None or thread.has_eager_regions:
             return self.__wrapped__(*args, **kwargs)
+        is_heard = (referee := job.referee) is not None and (referee.hears_parts or referee.model is self.module)
+        answer = functools.partial(referee.call, self) if referee is not None and is_heard else self.answer
         if not job.settings.modes or (director := getattr(job.memory.between_steps, "director", None)) is None:
-            return self._answer(job, args, kwargs)
+            return answer(job, args, kwargs)
         if self.scope is Scope.LAYER and job.is_transformer:
-            return self._answer(job, args, kwargs)
-        run = functools.partial(self._answer, job, args, kwargs)
+            return answer(job, args, kwargs)
+        run = functools.partial(answer, job, args, kwargs)
         return director.call_region(self.name, self.scope in (Scope.BLOCK, Scope.LAYER), run, (args, kwargs))
 
     @property
     def executables(self) -> list[Executable]:
         return [executable for route in self.router.outcomes.routes for executable in route.executables]
+
+    @property
+    def is_divided(self) -> bool:
+        return self._division is not None
 
     def has_changed(self) -> bool:
         """Since it was last called or asked: whether it computes something else, other than through its weights."""
@@ -84,21 +90,32 @@ class Region(StandIn):
     def wake(self) -> None:
         """For a new job. Whatever made the region back off or divide may be gone by now."""
         self.router.backoff.end()
-        self._division = None
+        self._division = self._exposed = None
 
     def forget(self) -> None:
         with self._lock:
-            self.router, self._division = Router(self.name, self, self._patches), None
+            self.router, self._division = Router(self.name, self, self.patches), None
 
     def forget_graphs(self, keys: Collection[str]) -> None:
         with self._lock:
             self.router.outcomes.drop_graphs(keys)
 
-    def _answer(self, job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def step_anew(self, job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Within a call of the whole model whose result is not used. The modes forget what they have seen."""
+        state = vars(job.memory.between_steps)
+        for name in job.settings.modes:
+            state.pop(name, None)
+        if "begin" in state:  # a director's
+            state["begin"](*state["given"])
+        return self(*args, **kwargs)
+
+    def answer(self, job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Without the referee and the director."""
+        if job.lineup.engine == EAGER:
+            return self.__wrapped__(*args, **kwargs)
         if (division := self._division) and division.persists and division.persists():
             return self._run_divided(job, division, args, kwargs)
         with self._lock:
-            start = time.perf_counter()
             try:
                 if self.scope is Scope.TRANSFORMER:
                     raise into_blocks(self.module)  # type: ignore[arg-type]
@@ -107,7 +124,7 @@ class Region(StandIn):
                 outcome = as_refusal(error)
             if type(route := outcome) is Route:
                 try:
-                    result = self._run(job, route, found, start)
+                    result = route.run(job, found.call, found.reachable)
                 except Exception as error:  # graphs are pure, so eager can still answer, or raise an error of its own
                     outcome = self.router.after_failure(job, found, error)
                 else:
@@ -149,48 +166,28 @@ class Region(StandIn):
 
     def _run_divided(self, job: Job, division: Patched, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         graph_runs = job.report.graph_runs
-        result = self._run_own_code(job, division, args, kwargs)
+        if job.may_overflow and (given := self._arguments_if_repeatable(job, args, kwargs)):
+            run = functools.partial(self._run_own_code, job, division)
+            result = looking_once(job, given, run, lambda: self.step_anew(job, args, kwargs))
+        else:
+            result = self._run_own_code(job, division, args, kwargs)
         if self.scope is Scope.MODEL and job.report.graph_runs == graph_runs:
             job.count_eager_call(self.name, division)
         return result
+
+    def _arguments_if_repeatable(self, job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        """Those of a whole step that runs no foreign code."""
+        if self.module is None or self.scope in (Scope.BLOCK, Scope.LAYER) or not may_look_once(job):
+            return None
+        self._exposed = self._exposed or (exposed_in(self.module), packages_of(self.module.modules()))
+        modules, packages = self._exposed
+        with contextlib.suppress(Ineligible):
+            if not any(self.patches.cause_in(each, packages, each is self.module) for each in modules):
+                return Arguments(job.host, self.module, args, kwargs)
+        return None
 
     def _note_division(self, division: Patched) -> None:
         before, self._division = self._division, division
         if self.job and (division.persists or not before or before.layers != division.layers):
             self._divide(self)
             self.job.report_layers({f"{self.name}.{path}".rstrip("."): why for path, why in division.layers.items()})
-
-    def _run(self, job: Job, route: Route, found: Found, start: float) -> Any:
-        alone = None if route.first.graph_break else route.first.executable  # a break must not run only to be timed
-        if not alone or (alone.timing.is_complete if alone.timing else not job.settings.times or alone.is_approximate):
-            return route.run(job, found.call, found.reachable)
-        guard_seconds, devices = time.perf_counter() - start, [each.device for each in found.call.inputs]
-        if alone.timing is None:
-            count("extra_calls")  # now, before a capture takes its memory
-            with _undone(route, found.call):
-                alone.timing = Timing(timed(lambda: self._run_eagerly(job, found.call), devices)[1])
-        result, seconds = timed(lambda: route.run(job, found.call, found.reachable), devices)
-        alone.timing.samples.append(guard_seconds + seconds)
-        return result
-
-    def _run_eagerly(self, job: Job, call: RegionCall) -> Any:
-        args, kwargs = job.host.graph_arguments(self.module, call.args, call.kwargs)  # a forward may empty its lists
-        job.memory.channels_last.restore()
-        try:
-            thread.has_eager_regions = True
-            return self.__wrapped__(*args, **kwargs)
-        finally:
-            thread.has_eager_regions = False
-
-
-@contextlib.contextmanager
-def _undone(route: Route, call: RegionCall) -> Iterator[None]:
-    """Afterwards the call's arguments are as they were, so that the route changes them only once."""
-    containers = call.containers()
-    before = {slot: call.inputs[slot].clone() for slot in route.first.handover.written}
-    try:
-        yield
-    finally:
-        containers.undo()
-        for slot, values in before.items():
-            call.inputs[slot].copy_(values)

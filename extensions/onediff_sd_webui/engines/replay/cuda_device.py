@@ -26,6 +26,12 @@ class CudaDevice:
     def free_bytes(self) -> int:
         return int(torch.cuda.mem_get_info(self._device)[0])
 
+    def used_bytes(self) -> int:
+        return torch.cuda.memory_allocated(self._device)
+
+    def is_idle(self) -> bool:
+        return bool(torch.cuda.current_stream(self._device).query())
+
     def return_cached_memory(self) -> None:
         with torch.cuda.device(self._device):
             torch.cuda.empty_cache()

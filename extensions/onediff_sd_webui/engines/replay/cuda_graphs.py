@@ -18,7 +18,8 @@ from .cuda_device import CudaDevice
 
 MAX_LIVE_CAPTURES = 128  # three sizes of a UNet that runs block by block
 _MOST_GRAPHS = 2 * MAX_LIVE_CAPTURES  # with those of dropped captures
-SPARE_BYTES = 512 << 20
+SPARE_BYTES, _FEW_BYTES = 512 << 20, 32 << 20
+_SHARE_FOR_BUFFERS = 0.05  # of the VRAM in use: the inputs and outputs of all captures
 _FIRST_PATIENCE = 2  # calls before a capture; one that did not repay itself makes the next wait four times as long
 _LONGEST_LIFE = 1000  # calls
 
@@ -36,11 +37,15 @@ class _Worth(NamedTuple):
         return cls(step, step / 4 if launching > step / 2 else 0, 2 * step)
 
 
+_WORTHLESS = _Worth(0, 0, 0)  # of a piece that the card does not wait for
+
+
 @dataclass
 class _Capture:
     graph: Any
     inputs: list[Tensor]
     outputs: list[Tensor]
+    bytes: int  # of those
     replays: int = 0
 
 
@@ -74,6 +79,11 @@ class CapturePool:
             self.release()
         self.device.return_cached_memory()  # which no other stream could use
         return self.device.free_bytes() >= scratch_bytes + SPARE_BYTES
+
+    def has_budget_for(self, buffer_bytes: int) -> bool:
+        """The first capture always has, since its inputs may be all that is on the card."""
+        held = sum(member.capture.bytes for member in list(self._members) if member.capture)
+        return not held or held + buffer_bytes <= max(_SHARE_FOR_BUFFERS * self.device.used_bytes(), _FEW_BYTES)
 
     def touch(self, member: CapturedRoutine) -> None:
         self._members.pop(member, None)
@@ -122,7 +132,9 @@ class CapturedRoutine:
         self._worth: _Worth | None = None
         weakref.finalize(self, pool.destroy_graphs_if_empty).atexit = False
 
-    def __call__(self, fresh: Sequence[Tensor], resident: Sequence[Tensor | None], lasts: float) -> list[Tensor]:
+    def __call__(
+        self, fresh: Sequence[Tensor], resident: Sequence[Tensor | None], lasts: float, at_once: bool = False
+    ) -> list[Tensor]:
         """`lasts`: the calls after which the host will move the weights or need the memory."""
         if self.capture is None and self._worth and not self._repays(math.inf):  # so no address is worth reading
             return self._routine([*fresh, *resident])
@@ -136,11 +148,15 @@ class CapturedRoutine:
             if self.capture is not None:
                 self._pool.touch(self)
                 return self._replay(self.capture, fresh)
-            if self._worth is None and self._calls_unmoved > 1:  # the first call sets cuDNN up
+            if self._worth is None and self._calls_unmoved == 1 and not at_once:
+                # Asked a step before any piece is timed, since timing one empties the card's queue for the next.
+                self._worth = None if self._pool.device.is_idle() else _WORTHLESS
+            elif self._worth is None:  # the first call has set cuDNN up
                 outputs, launching, seconds = self._pool.device.timed(lambda: self._routine([*fresh, *resident]))
                 self._worth = _Worth.estimated(launching, seconds)
-                return outputs
-            is_due = self._worth and self._calls_unmoved > self._patience
+                if not at_once:
+                    return outputs
+            is_due = self._worth and (at_once or self._calls_unmoved > self._patience)
             if is_due and self._repays(lasts - self._calls_unmoved) and (made := self._try_to_capture(fresh, resident)):
                 return made
         return self._routine([*fresh, *resident])
@@ -172,6 +188,10 @@ class CapturedRoutine:
         scratch_bytes = 2 * routine.peak_bytes  # with workspaces and fragmentation
         if not self._pool.has_room_for(scratch_bytes):
             return self._put_off("too little VRAM is free")
+        input_bytes = sum(each.nbytes for each in fresh if isinstance(each, Tensor))
+        if not self._pool.has_budget_for(2 * input_bytes):  # a block's results are as large as its inputs
+            self._worth = _WORTHLESS
+            return None
         inputs = [value.clone() if isinstance(value, Tensor) else value for value in fresh]
 
         def make() -> tuple[list[Tensor], _Capture]:
@@ -182,7 +202,7 @@ class CapturedRoutine:
                 return list(map(Tensor.copy_, buffers, routine([*inputs, *resident])))
 
             graph, outputs = device.capture(work, self._pool.sibling())
-            return expected, _Capture(graph, inputs, outputs)
+            return expected, _Capture(graph, inputs, outputs, input_bytes + sum(each.nbytes for each in buffers))
 
         self._pool.touch(self)  # so that the pool is not empty while it has this graph
         try:

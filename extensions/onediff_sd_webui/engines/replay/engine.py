@@ -55,7 +55,8 @@ class Replayer:
             return self.program.body([*fresh, *resident], layouts)
         if not (self._captured and arguments.capture_lasts):
             return self.program.ways[arguments.shares_halves]([*fresh, *resident])
-        outputs = self._captured[arguments.shares_halves](fresh, resident, arguments.capture_lasts)
+        captured = self._captured[arguments.shares_halves]
+        outputs = captured(fresh, resident, arguments.capture_lasts, arguments.captures_at_once)
         while self._obstacles:
             arguments.tell(f"a graph runs without CUDA graph capture because {self._obstacles.pop()}")
         return outputs

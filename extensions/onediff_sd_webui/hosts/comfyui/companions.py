@@ -56,7 +56,9 @@ def _vae_method(method: str, attribute: str, name: str) -> Callable[..., Any]:
         SESSION.host.passes += 1
         with SESSION.reporting(wish) as report, contextlib.ExitStack() as undo:
             if isinstance(half, nn.Module):
-                settings = SESSION.settings(wish, Subject("", name, size, len(given)), capture_lasts=0)
+                settings = SESSION.settings(
+                    wish, Subject("", name, size, len(given)), capture_lasts=0, is_denoiser=False
+                )
                 undo.enter_context(SESSION.job(SESSION.compiled(half, name, self.first_stage_model), settings, report))
             else:
                 teller(report)(f"this VAE runs untouched because it has no {attribute} of the usual kind")
@@ -65,9 +67,11 @@ def _vae_method(method: str, attribute: str, name: str) -> Callable[..., Any]:
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = next(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
         wish, work = self.onediff_wish, functools.partial(getattr(super(_Vae, self), method), *args, **kwargs)
-        result = compiled(self, wish, work, given)
-        if wish.measures:
-            SESSION.measure(wish, lambda: compiled(self, wish.shown_on(None), work, given), work, work)
+        if not wish.measures:
+            return compiled(self, wish, work, given)
+        with SESSION.graphs.measurements.again():
+            result = compiled(self, wish, work, given)
+        SESSION.measure(wish, lambda: compiled(self, wish.shown_on(None), work, given), work, work)
         return result
 
     return run
@@ -94,7 +98,9 @@ class _Control:
             return
         SESSION.host.passes += 1
         model, undo = SESSION.compiled(module, CONTROL_MODEL, owner_of(self)), contextlib.ExitStack()
-        settings = SESSION.settings(self.onediff_wish, Subject(type(base.model_config).__name__, CONTROL_MODEL))
+        settings = SESSION.settings(
+            self.onediff_wish, Subject(type(base.model_config).__name__, CONTROL_MODEL), is_denoiser=False
+        )
         report = undo.enter_context(SESSION.reporting(self.onediff_wish))
         undo.enter_context(SESSION.job(model, settings, report))
         # The model's own node may have taken the job over by then.

@@ -55,7 +55,8 @@ def _sample_and_measure(
         wrappers[_KEY] = [functools.partial(_sample, wished)] if wished else []
         return executor(noise.clone(), latents.clone(), sampler, sigmas[: steps + 1].clone(), *rest, **more)
 
-    result = sample(wish)
+    with SESSION.graphs.measurements.again():
+        result = sample(wish)
     SESSION.measure(
         wish, lambda: sample(wish.shown_on(None)), lambda: sample(None, WARM_UP_STEPS), lambda: sample(None)
     )
@@ -119,6 +120,7 @@ def _attached(
                 wish,
                 subject._replace(part=model.name),
                 modes=modes if model is denoiser else {},
+                is_denoiser=model is denoiser,
                 capture_lasts=steps if is_tight or not stays else math.inf,
                 channels_last=stays and model is denoiser and all(map(_has_own_weights, _controls(guider))),
             )

@@ -9,7 +9,7 @@ from ...modes.registry import MODES
 from ...runtime.job import Report
 from ..parts import CONTROL_MODEL, VAE_DECODER, VAE_ENCODER
 from ..patchers import overrides
-from ..summary import changes_in_words, exceptions
+from ..summary import changes_in_words, exceptions, verdict_in_words
 from .authors import node_behind
 from .measuring import Gain
 from .progress import WatchedReport
@@ -33,6 +33,7 @@ class Use:
     modes: dict[str, Level]
     remarks: list[str]
     seconds_preparing: float
+    verdict: str | None  # in words
 
     @classmethod
     def of(cls, report: WatchedReport) -> "Use":
@@ -40,7 +41,14 @@ class Use:
         for name, module in report.models:
             shares[_NOUNS.get(name, "model")].update(shares_of(module, name, report))
         remarks = [*_left_out(report), *_notices(report)]
-        return cls(shares, bool(report.sped_up), dict(report.modes), remarks, report.seconds_preparing)
+        return cls(
+            shares,
+            bool(report.sped_up),
+            dict(report.modes),
+            remarks,
+            report.seconds_preparing,
+            verdict_in_words(report),
+        )
 
 
 @dataclasses.dataclass
@@ -51,7 +59,7 @@ class Outcome:
 
     def in_words(self) -> str:
         """One statement a line, the main one first."""
-        measured = Gain.total(self.gains).lines() if self.gains else []
+        measured = Gain.total(self.gains).lines() if self.gains else self._verdicts()
         modes = {name: level for use in self.uses for name, level in use.modes.items()}
         changes = [changes_in_words(modes)] if modes else []
         lines = [*measured, *self._shares(), *changes, *self._remarks(), self.remark and _sentence(self.remark)]
@@ -59,9 +67,14 @@ class Outcome:
             lines.append(f"This run spent {seconds:.1f} s preparing.")
         return "\n".join(filter(None, lines))
 
+    def _verdicts(self) -> list[str]:
+        """One that holds for only some passes says so."""
+        counts, uses = collections.Counter(use.verdict for use in self.uses if use.verdict), len(self.uses)
+        return [text if count == uses else f"In {count} of {uses} passes: {text}" for text, count in counts.items()]
+
     def _shares(self) -> list[str]:
         if not any(use.has_compiled for use in self.uses):
-            return ["Nothing was compiled."]
+            return [] if all(use.verdict for use in self.uses) and self.uses else ["Nothing was compiled."]
         total = collections.defaultdict[str, Shares](Shares)
         for use in self.uses:
             for noun, shares in use.shares.items():

@@ -41,8 +41,8 @@ def compile_pipe(
     for name, module in _parts(pipe, ignores):
         settings = library.settings_for(backend, options)
         if name not in _DENOISERS:
-            settings = settings._replace(modes={})
-        if name in _ONCE_PER_IMAGE:  # which would not repay the memory of a capture or the time of a comparison
+            settings = settings._replace(modes={}, is_denoiser=False)
+        if name in _ONCE_PER_IMAGE:  # which would not repay the memory of a capture or a race of engines
             settings = settings._replace(capture_lasts=0, times=False)
         CompiledModel(module, PythonHost(), name).begin(settings)
         offloading.free_memory_on_moves(module)

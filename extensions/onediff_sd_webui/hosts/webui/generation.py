@@ -145,13 +145,14 @@ class Generation:
         return model
 
     def _settings(self, name: str, size: str, batch: int) -> Settings:
-        """Those of a VAE, which runs too seldom to repay the memory of a capture or the time of a comparison."""
+        """Those of a VAE, which runs too seldom to repay the memory of a capture or a race of engines."""
         return Settings(
             self._parts.graphs(),
             self.engine,
             modes=self._modes() if name in (UNET, TRANSFORMER) else {},
             wait=settings.wait() if self.request.wait is None else self.request.wait,
             capture_lasts=0,
+            is_denoiser=name in (UNET, TRANSFORMER),
             subject=Subject(self._host.family(), name, size, batch),
             began_at=self.began_at,
             verifies_again=self.request.always_recompile,

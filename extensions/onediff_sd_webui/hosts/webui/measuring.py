@@ -24,12 +24,13 @@ class _Stage(NamedTuple):
     words: str
     is_on: bool
     is_short: bool = False
+    chooses_anew: bool = False
 
 
 # The short one is first, since another number of steps makes the host encode the prompt again.
 _STAGES = (
     _Stage("Warming up", is_on=False, is_short=True),
-    _Stage("Preparing OneDiff", is_on=True),
+    _Stage("Preparing OneDiff", is_on=True, chooses_anew=True),
     _Stage("Timing with OneDiff", is_on=True),
     _Stage("Timing without OneDiff", is_on=False),
 )
@@ -61,7 +62,8 @@ class Measurer:
                     self._free_memory()  # before the clock starts
                 with peak_bytes(device) as peak:
                     start = time.perf_counter()
-                    results.append(process(_copy_of(p, stage), dataclasses.replace(request, enabled=stage.is_on)))
+                    asked = dataclasses.replace(request, enabled=stage.is_on, chooses_anew=stage.chooses_anew)
+                    results.append(process(_copy_of(p, stage), asked))
                     seconds = time.perf_counter() - start
                 if self._host.is_interrupted():
                     self.state = "The measurement was interrupted."

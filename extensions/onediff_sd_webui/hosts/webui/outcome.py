@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ...modes.registry import MODES, levels_in
 from ...runtime.job import Report
-from ..summary import in_words
+from ..summary import in_words, verdict_in_words
 from .request import Request
 
 NO_JOB_YET = "No image yet. The first one at each size takes longer."
@@ -24,6 +24,7 @@ class Outcome(NamedTuple):
             return "Starting…"
         line = in_words(self.report)
         unused = [MODES[name].noun for name in levels_in(self.request.modes) if name not in self.report.modes]
-        if unused and self.report.sped_up and not is_running:
+        if unused and (self.report.sped_up or self.report.stepped_aside) and not is_running:
             line += f" Made without {' and '.join(unused)}."
-        return f"{line} Advanced says why." if self.notices and line != "Sped up." else line
+        is_complete = line in ("Compiled.", verdict_in_words(self.report))
+        return f"{line} Advanced says why." if self.notices and not is_complete else line

@@ -27,7 +27,8 @@ class Request:
     label_to_load: str = ""
     label_to_save: str = ""
     always_recompile: bool = False
-    times: bool = False  # only a prebuild may run steps to time them
+    times: bool = False  # only a prebuild times every engine
+    chooses_anew: bool = False  # whatever was decided by a timing, because the user measures
 
     def changed(self, given: Mapping[str, Any]) -> Request:
         """`given` has the API's keys."""

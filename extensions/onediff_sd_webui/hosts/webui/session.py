@@ -101,7 +101,9 @@ class Session:
         generate = functools.partial(self._generate, functools.partial(process, p, *args, **kwargs), p)
         if self._generations:  # ADetailer filters our scripts out of the jobs that it nests
             outer = self._generation()
-            return generate(dataclasses.replace(outer.request, always_recompile=False) if outer else _OFF)
+            return generate(
+                dataclasses.replace(outer.request, always_recompile=False, chooses_anew=False) if outer else _OFF
+            )
         with bad_requests_as_422():
             from_api = choices.from_alwayson_scripts(p)  # even if it is overruled, a mistake in it is reported
         request, chosen = getattr(p, REQUEST_ATTRIBUTE, None) or from_api, list[picks.Pick]()
@@ -131,7 +133,8 @@ class Session:
             self._outcome = Outcome(request, None, [])
             if generation:
                 self._outcome = self._compiled_outcome = Outcome(request, generation.report, generation.notices)
-        with self._innermost(generation), self._compiling(generation) if generation else contextlib.nullcontext():
+        anew = self.parts.graphs().measurements.again() if request.chooses_anew else contextlib.nullcontext()
+        with anew, self._innermost(generation), self._compiling(generation) if generation else contextlib.nullcontext():
             return process()
 
     @contextlib.contextmanager

@@ -14,7 +14,7 @@ from ...graph.ambient import plain_torch
 from ...graph.nodes import LATENTS, Ineligible, Spec, add_call, calls, extract, input_for, is_call, placeholders, spec
 from ...passes import Late
 from ...passes.patterns import computed_from
-from ..base import Outgrown, Plan
+from ..base import Plan
 from . import trial
 from .kernels import CONVOLUTIONS, MATMULS, largest_sum
 from .rewrite import sources_of, use_fast_math, weight_behind
@@ -46,7 +46,7 @@ def _fitted(kinds: Collection[str], dtype: torch.dtype, graph: fx.Graph, values:
     weights = {weight_behind(each.args[1]) for each in layers}
     positions = [position for position, node in enumerate(sources_of(graph)) if node in weights]
     rewrite = Late(functools.partial(use_fast_math, weights=positions, kinds=kinds))
-    return Plan(rewrite, TOLERANCE, identity=f"{kinds} {positions}", check=_refuse_overflow if can_overflow else None)
+    return Plan(rewrite, TOLERANCE, identity=f"{kinds} {positions}", may_overflow=can_overflow)
 
 
 def _large_layers(graph: fx.Graph, kinds: Collection[str]) -> list[Any]:
@@ -81,8 +81,3 @@ def _largest_sums(graph: fx.Graph, layers: Sequence[Any], values: Sequence[Tenso
     routine = Routine(placeholders(copy), [node for node in copy.nodes if node.op == "call_function"], probes)
     with plain_torch():
         return torch.stack(routine(values)).tolist()
-
-
-def _refuse_overflow(outputs: Sequence[Tensor]) -> None:
-    if not all(bool(each.isfinite().all()) for each in outputs):
-        raise Outgrown("a sum overflowed in fp16")

@@ -73,10 +73,10 @@ def test_the_status_line_is_true_and_plain(webui, shown):
     webui.press_generate(**SMALL)
     assert [*lines, shown("status"), shown("status", compiles=False)] == [
         "No image yet. The first one at each size takes longer.",
-        "Sped up.",
+        "Compiled.",
         "The last image was made without OneDiff.",
-        "Sped up. Slightly changed by step cache (light). Made without int8. Advanced says why.",
-        "Sped up, except 1 layer that an extension changes. Advanced says why.",
+        "Compiled. Slightly changed by step cache (light). Made without int8. Advanced says why.",
+        "Compiled, except 1 layer that an extension changes. Advanced says why.",
         "Not sped up. Advanced says why.",
         "Off, because Compile is unticked under Advanced.",
     ]
@@ -101,7 +101,7 @@ def test_a_measurement_compares_the_same_job_once(controls, webui, shown, tmp_pa
     assert (found.largest_difference > 1) == bool(controls) == ("step cache" in found.report)
     assert min(found.fast.peak_bytes, found.plain.peak_bytes) > 50 << 20
     assert "secret" not in found.report and str(tmp_path) not in found.report and "64x64" in found.report
-    assert "Without OneDiff" in shown("measurement") and shown("status").startswith("Sped up.")
+    assert "Without OneDiff" in shown("measurement") and shown("status").startswith("Compiled.")
     assert not JARGON.search("".join(map(shown, ("status", "measurement", "lora_status"))))
     assert len(webui.press_generate(False, "1", controls, **SMALL).images) == 1
 
