@@ -13,7 +13,8 @@ from onediff_sd_webui.engines.program import Program
 from onediff_sd_webui.engines.registry import EAGER, ENGINES
 from onediff_sd_webui.engines.replay import engine as replay
 from onediff_sd_webui.runtime import compile as compiling
-from onediff_sd_webui.runtime import referee, rehearsal
+from onediff_sd_webui.runtime import job as jobs
+from onediff_sd_webui.runtime import rehearsal
 from onediff_sd_webui.runtime.executable import Executable
 from onediff_sd_webui.runtime.region import Region
 from onediff_sd_webui.runtime.routes import Scope
@@ -133,7 +134,7 @@ class Card:
         patch.setattr(measurements, "_wait_for", self.wait)
         patch.setattr(compiling, "timed", lambda work, _: self.timed(work)[::2])
         patch.setattr(host, "_LIBRARIES", {*host._LIBRARIES, __name__})  # or its own code would be foreign
-        patch.setattr(referee, "SMALLEST_MODEL", 0)
+        patch.setattr(jobs, "SMALLEST_MODEL", 0)
         patch.setattr(replay, "CudaDevice", lambda _: self)
         patch.setattr(ENGINES, "loaded", {"native": Favourite("native")})
         patch.setattr(Program, "__init__", prepare_for_the_card)

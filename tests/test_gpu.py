@@ -28,18 +28,20 @@ from onediff_sd_webui.kernels.cuda.launches import LOADED, Loaded
 from onediff_sd_webui.kernels.cuda.libraries import Library
 from onediff_sd_webui.kernels.tokens import Norm, joined_norms
 from onediff_sd_webui.modes.fast_math import trial as fast_trial
+from onediff_sd_webui.runtime import overflow
 from onediff_sd_webui.runtime.job import Settings
 from onediff_sd_webui.runtime.model import CompiledModel
 
 pytestmark = pytest.mark.gpu
 TOLERANCE = 1e-2
-CARD = torch.device("cuda", 0)
+CARD, IS_IDLE = torch.device("cuda", 0), CudaDevice.is_idle
 
 
 @pytest.fixture(autouse=True)
 def every_capture_repays_itself(monkeypatch):
     """Or the card's speed would decide."""
-    monkeypatch.setattr(cuda_graphs.CapturedRoutine, "_repays", lambda *_: True)
+    monkeypatch.setattr(cuda_graphs.CapturedRoutine, "_repays", lambda self, _: self._worth != cuda_graphs._WORTHLESS)
+    monkeypatch.setattr(CudaDevice, "is_idle", lambda _: True)
 
 
 def diffusers_unet(**layout):
@@ -271,7 +273,7 @@ class TestTransformers:
         return copy.deepcopy(eager), eager
 
     def test_flux_is_right_in_bf16_and_follows_a_lora(self, fluxes):
-        od.compile(fluxes[0].model)
+        od.compile(fluxes[0].model, backend="native")
         assert self.run(*fluxes).captures
         for each in fluxes:
             each.merge_a_lora()
@@ -280,13 +282,13 @@ class TestTransformers:
     def test_weights_in_fp8(self, fluxes):
         for each in fluxes:
             each.model.enable_layerwise_casting(torch.float8_e4m3fn, torch.bfloat16)
-        od.compile(fluxes[0].model)
+        od.compile(fluxes[0].model, backend="native")
         self.run(*fluxes)
 
     @pytest.mark.parametrize("use_stream", [False, True])
     def test_weights_that_are_fetched_layer_by_layer(self, use_stream, fluxes):
         fluxes[0].cpu().model.enable_group_offload(CARD, offload_type="leaf_level", use_stream=use_stream)
-        od.compile(fluxes[0].model)
+        od.compile(fluxes[0].model, backend="native")
         self.run(*fluxes, steps=4)
 
 
@@ -385,6 +387,45 @@ def test_one_capture_of_sd15_follows_a_prompt_and_a_lora_and_a_moved_model_takes
     for inputs in steps:
         inputs[0][1].neg_()  # cond and uncond now differ from the start
     assert run_steps(part, compiled, engine, steps)[0].captures == 1
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("sd15", torch.float16), ("flux", torch.bfloat16)])
+def test_auto_compares_the_step_once_and_a_restart_gives_the_first_images_bits(name, dtype):
+    part, images = full_size(name, dtype, depth=1), []
+    steps = [[each.cuda().to(dtype) for each in part.inputs(256, step)] for step in range(6)]
+    expected = [part(*inputs) for inputs in steps]
+    for is_first in (True, False):
+        restart()
+        od.compile(part.model)
+        with counting() as moved:
+            images.append([part(*inputs) for inputs in steps])
+        assert moved.graph_calls and (moved.extra_calls >= 4 if is_first else moved.extra_calls == moved.compiles == 0)
+        assert od.stats().speedup or report_of(part.model).stepped_aside
+    assert max(map(error, images[0], expected)) < 2 * TOLERANCE and all(map(torch.equal, *images))
+
+
+def test_pieces_that_find_the_card_busy_are_not_captured(monkeypatch):
+    monkeypatch.setattr(CudaDevice, "is_idle", IS_IDLE)
+    wide, small = torch.randn(16384, 16384, device="cuda").half(), torch.randn(8, 64, device="cuda").half()
+    norm = od.compile(torch.nn.LayerNorm(64).cuda().half().forward, backend="replay")
+    by_graph(norm, small)
+    with counting() as moved:
+        for _ in range(6):
+            wide @ wide
+            by_graph(norm, small)
+    assert moved.captures == 0
+
+
+def test_under_fast_math_a_transformers_blocks_share_one_read(monkeypatch):
+    monkeypatch.setattr(fast_trial, "kinds_that_gain", lambda *_: ("products",))
+    part = full_size("flux", depth=2)
+    od.compile(part.model, backend="replay", options={"fast_math": True})
+    *first, last = steps_of(part, 256, 7)
+    for inputs in first:
+        part(*inputs)
+    with mock.patch.object(overflow, "_are_finite", wraps=overflow._are_finite) as reads:
+        assert part(*last).isfinite().all()
+    assert (reads.call_count, report_of(part.model).modes) == (1, {"fast_math": True})
 
 
 def test_a_step_reads_from_the_gpu_once():

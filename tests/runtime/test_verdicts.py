@@ -15,7 +15,7 @@ from onediff_sd_webui.cache import measurements
 from onediff_sd_webui.cache.store import Store
 from onediff_sd_webui.engines.registry import ENGINES
 from onediff_sd_webui.hosts.summary import in_words
-from onediff_sd_webui.runtime import referee
+from onediff_sd_webui.runtime import job
 from simulated_card import Card
 
 STEPS, SLOW = 6, (3.0, 3.0)
@@ -152,9 +152,18 @@ def test_a_lora_and_a_size_within_twice_the_pixels_repeat_nothing(card):
 def test_a_named_engine_and_a_small_model_always_run(card, monkeypatch):
     card.native = card.replay = SLOW
     assert ran_in(card, lambda: image(compiled(UNet(), backend="native"))) == {"native"}
-    monkeypatch.setattr(referee, "SMALLEST_MODEL", 100 << 20)
+    monkeypatch.setattr(job, "SMALLEST_MODEL", 100 << 20)
     assert ran_in(card, lambda: image(compiled(UNet()))) == {"native"}
     assert od.stats().speedup is None
+
+
+def test_a_job_that_wants_a_figure_gets_it_for_a_named_engine_and_changes_nothing(card):
+    card.native = (1, 2)
+    image(fast := compiled(UNet(), backend="native"))
+    with fast._onediff.job(fast._onediff.latest.settings._replace(wants_a_figure=True)) as report:
+        image(fast)
+    assert (report.engines, in_words(report)) == ({"native"}, "Compiled.")
+    assert [each.measured.speedup for each in fast._onediff.executables(whole=True)] == [pytest.approx(0.5)]
 
 
 @pytest.mark.parametrize("wait", [False, True])

@@ -66,6 +66,8 @@ class Host:
     op_libraries = frozenset({"_diffusers_flash_attn_3", "bitsandbytes", "comfy_kitchen", "torchao"})
     # By name, the functions of its trusted code that fetch, release or multiply by the weights of a vouched layer.
     layer_functions: Mapping[str, Duty] = {}
+    # Likewise those that fetch weights ahead, between blocks. They too change nothing but its bookkeeping.
+    prefetchers: Collection[str] = ()
     # Packages whose objects never change once a model is built.
     constant_packages: frozenset[str] = frozenset()
     # The names of the parameters through which a model gets its latents and its timestep, the likeliest first.

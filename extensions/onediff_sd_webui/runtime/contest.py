@@ -41,6 +41,8 @@ class Contest:
         load, doubtful, best = Load(), Verdict(self._usual), dict[Lineup, float]()
         for contender in self._contenders():
             lineup, times = self._at_its_best(contender, longest)
+            if not self._job.may_step_aside:  # so only the figure is wanted
+                return Verdict(speedup=min(self._hosts) / min(times) if self._is_step and not load.was_high() else None)
             is_faster = [pick(times) <= self._margin * pick(self._hosts) for pick in (min, _typical)]
             if load.was_high() or (contender is self._usual and len(set(is_faster)) > 1):
                 return doubtful

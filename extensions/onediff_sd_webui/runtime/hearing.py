@@ -91,7 +91,10 @@ class Hearing:
         result = region.answer(self._job, args, kwargs)
         is_whole = not region.is_divided and stats().eager_calls == eager_calls
         if is_whole and self._job.report.graph_runs > runs:
-            self._answered[region] = region.executables
+            self._answered[region] = own = [each for each in region.executables if each.key in self._job.report.keys]
+            for executable in own:
+                if executable.subject == self._job.settings.subject and not self._job.may_step_aside:
+                    executable.measured = self._job.measured  # an earlier job may have made it
         if region.scope is not Scope.TRANSFORMER:
             self._is_pure = self._is_pure and is_whole and has_pure_routes(region)
         return result

@@ -21,6 +21,8 @@ from ..reporting import count, notify
 from ..weights.memory import Memory
 from .verdicts import USUAL, Lineup
 
+SMALLEST_MODEL = 100 << 20  # bytes; `auto` never leaves a smaller one to the host
+
 
 class Settings(NamedTuple):
     """What the user and the host ask of one job."""
@@ -32,6 +34,7 @@ class Settings(NamedTuple):
     capture_lasts: float = math.inf  # calls until the host moves the weights or needs the memory; 0 allows no capture
     channels_last: bool = False  # whether the model's convolution weights may lie so until the job ends
     times: bool = False  # whether `auto` times every engine that it could use, and not only until one beats the host
+    wants_a_figure: bool = False  # even where no comparison decides anything
     is_denoiser: bool = True  # whose step stands for the speed of the whole job
     verifies_again: bool = False  # even a graph that was verified on this machine
     subject: Subject = Subject()
@@ -108,6 +111,10 @@ class Job:
     def choices(self) -> Hashable:
         """The settings that decide which graph answers."""
         return self.settings.engine, *self.settings.modes.items()
+
+    @property
+    def may_step_aside(self) -> bool:
+        return self.settings.engine == AUTO and self.memory.derived.model_bytes >= SMALLEST_MODEL
 
     @property
     def skips_steps(self) -> bool:

@@ -20,14 +20,13 @@ from .job import Job, Measured
 from .region import Region
 from .verdicts import USUAL, Verdict, Verdicts, key_for
 
-SMALLEST_MODEL = 100 << 20  # bytes; a smaller one is never compared, and so never left to the host
 _MOST_HEARINGS = 3  # for one size in one job, of calls in which no graph ran
 
 
 def appoint_referee(
     job: Job, name: str, model: nn.Module, blocks: Collection[nn.Module], regions: Callable[[], Iterable[Region]]
 ) -> None:
-    if job.settings.engine == AUTO and job.memory.derived.model_bytes >= SMALLEST_MODEL:
+    if job.may_step_aside or job.settings.wants_a_figure:
         job.referee = Referee(job, name, model, blocks, regions)
     if job.settings.is_denoiser:
         note_speedup(None)
@@ -101,12 +100,14 @@ class Referee:
             self._follow(job, verdict, measured)
 
         def settle(verdict: Verdict) -> None:
-            verdicts.keep(size, verdict)
+            if job.may_step_aside:
+                verdicts.keep(size, verdict)
             adopt(verdict)
             self._drop_what_lost(job, verdict)
 
         self._hearings[kind] += 1
-        if (verdict := verdicts.find(size)) or self._hearings[kind] > _MOST_HEARINGS:
+        verdict = verdicts.find(size) if job.may_step_aside else None
+        if verdict or self._hearings[kind] > _MOST_HEARINGS:
             adopt(verdict or Verdict())
         else:
             self._follow(job, Verdict(), measured)
@@ -126,8 +127,8 @@ class Referee:
     def _drop_what_lost(self, job: Job, verdict: Verdict) -> None:
         lineup = verdict.lineup
         for region in self._regions():
+            own = [each for each in region.executables if each.measured is job.measured]
             if region.name not in verdict.early:
-                own = (each for each in region.executables if each.measured is job.measured)
                 region.forget_graphs([each.key for each in own if not each.suits(lineup)])
         if lineup.engine == EAGER:
             job.memory.derived.release()

@@ -42,9 +42,12 @@ class OwnCodeWatch:
 
     def __init__(self, job: Job, region: Region, rehearsal: Rehearsal) -> None:
         self._module, self._rehearsal = region.module, rehearsal
+        self._vouched_for = {*job.host.layer_functions, *job.host.prefetchers}
+        self._forward, self._has_begun = getattr(region.__wrapped__, "__code__", None), False
         self._judged: set[CodeType] = set()
         self._unseen_until: FrameType | None = None
-        self.is_clean = sys.getprofile() is None and not (distributed.is_available() and distributed.is_initialized())
+        has_ranks = distributed.is_available() and distributed.is_initialized()
+        self.is_clean = self._forward is not None and sys.getprofile() is None and not has_ranks
         with self._unclean_if_refused():
             self._guards = Guards(job.host, region.patches, region.module, None)
             self._writes = self._writes_to_buffers()
@@ -86,14 +89,15 @@ class OwnCodeWatch:
             self.is_clean = False
 
     def _on_event(self, frame: FrameType, event: str, _arg: Any) -> None:
+        self._has_begun = self._has_begun or frame.f_code is self._forward  # before that, the region makes ready
         if self._unseen_until is not None:
             self._unseen_until = None if event == "return" and frame is self._unseen_until else self._unseen_until
-        elif event == "call" and self.is_clean and (code := frame.f_code) not in self._judged:
-            if is_an_aside(frame):
+        elif event == "call" and self._has_begun and self.is_clean and (code := frame.f_code) not in self._judged:
+            trust = self._guards.trust(code, frame.f_globals)
+            if is_an_aside(frame) or (trust is Trust.HOST and code.co_name in self._vouched_for):
                 self._unseen_until = frame
                 return
             self._judged.add(code)
-            trust = self._guards.trust(code, frame.f_globals)
             self.is_clean = trust is not Trust.FOREIGN
             if trust is Trust.MODEL:
                 try:

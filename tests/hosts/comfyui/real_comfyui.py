@@ -134,6 +134,7 @@ class ComfyUI:
         for file in ("__init__.py", "pyproject.toml"):
             shutil.copy(REPOSITORY / file, ours)
         shutil.copytree(Path(__file__).with_name("probe"), data / "custom_nodes/probe")
+        shutil.copy(REPOSITORY / "tests/handicaps.py", data / "custom_nodes/probe")
         if (pack := folder / "custom_nodes" / IP_ADAPTER_PACK).is_dir():
             shutil.copytree(pack, data / "custom_nodes" / IP_ADAPTER_PACK, ignore=shutil.ignore_patterns(".git"))
         (data / "input").mkdir()

@@ -22,6 +22,7 @@ _COMPILER_IS_ON = "ComfyUI's own compiler is on, and this version of it cannot b
 
 class ComfyUI(PatchedModels):
     package = "comfy"
+    prefetchers = ("make_prefetch_queue", "prefetch_queue_pop")
 
     def __init__(self) -> None:
         self.present = Sampling(None, None)

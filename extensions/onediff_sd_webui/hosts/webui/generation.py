@@ -113,7 +113,10 @@ class Generation:
                 self._host.settle_weights(model.module)
                 chosen = self._settings(model.name, size, self._p.batch_size)
                 chosen = chosen._replace(
-                    capture_lasts=lasts, channels_last=self._parts.stay_put, times=self.request.times
+                    capture_lasts=lasts,
+                    channels_last=self._parts.stay_put,
+                    times=self.request.times,
+                    wants_a_figure=self.request.times,
                 )
                 self._undo.enter_context(model.job(chosen, self.report))
             self._parts.free_idle_denoisers(in_use)

@@ -249,3 +249,22 @@ CONTRACT = {
 @pytest.mark.parametrize("topic", CONTRACT)
 def test_the_double_and_comfyui_keep_one_contract(run, topic):
     assert run(f"contract.{topic}", needs="dynamic+int8" if "quantised" in topic else "dynamic") == CONTRACT[topic]
+
+
+@on("flux", "sdxl", "wan")
+@pytest.mark.parametrize("by_block", [False, True])
+@pytest.mark.parametrize("load", ["plain", "dynamic+lora", "dynamic+fp8+lora"])
+def test_the_comparison_with_comfyuis_own_step_leaves_no_trace(run, load, by_block):
+    facts = run("verdict_cases.judged", load, False, by_block, needs=load)
+    assert facts["error"] < limit_for(load) and (facts["drift"], facts["pins"]) == (0, 0)
+    assert_warm(facts)
+    assert facts["text"].startswith("Compiled" if by_block else "Sped up: 2.0x on this")
+
+
+@on("flux", "sdxl")
+@pytest.mark.parametrize(("load", "by_block"), [("plain", False), ("dynamic+lora", False), ("dynamic+lora", True)])
+def test_with_every_engine_slowed_the_node_steps_aside_and_says_so(run, load, by_block):
+    facts = run("verdict_cases.judged", load, True, by_block, needs=load)
+    assert facts["error"] < limit_for(load) and (facts["drift"], facts["pins"]) == (0, 0)
+    assert facts["text"].startswith("OneDiff stepped aside") and not set(facts["blocks"]) & set(facts["sped_up"])
+    assert by_block or (facts["graph_calls"], facts["error"], facts["text"].count("\n")) == (0, 0, 0)

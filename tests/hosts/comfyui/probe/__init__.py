@@ -1,6 +1,7 @@
 """Test nodes: seeded conditioning, a model that is only partly loaded, and a look at what is left on the models."""
 
 import gc
+import importlib
 import itertools
 import threading
 import uuid
@@ -103,8 +104,13 @@ async def compiled_models(_request):
     return web.json_response(sum(type(each).__name__ == "CompiledModel" for each in gc.get_objects()))
 
 
+def afresh(latent, run):
+    importlib.import_module(".handicaps", __name__).let_onediff_win()  # late, since packs load in any order
+    return latent
+
+
 NODE_CLASS_MAPPINGS = {
-    "Afresh": node({"latent": ("LATENT",), "run": NUMBER}, "LATENT", lambda latent, run: latent),
+    "Afresh": node({"latent": ("LATENT",), "run": NUMBER}, "LATENT", afresh),
     "SeededConditioning": node({"seed": NUMBER, "width": NUMBER}, "CONDITIONING", narrow.conditioning),
     "PartlyLoaded": node({"model": ("MODEL",)}, "MODEL", partly_loaded),
     "AttentionOverride": node({"model": ("MODEL",)}, "MODEL", with_an_override),

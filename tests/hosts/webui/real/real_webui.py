@@ -76,6 +76,7 @@ def prepare(folder, data, extensions=(), **settings):
     for file in ("metadata.ini", "style.css"):
         shutil.copy(REPOSITORY / file, ours)
     shutil.copytree(HERE / "probe", data / "extensions/probe")
+    shutil.copy(REPOSITORY / "tests/handicaps.py", data / "extensions/probe")
     large = shutil.ignore_patterns(".git", "*.safetensors", "*.pth", "*.pt", "*.bin", "*.onnx")
     for name in extensions:
         shutil.copytree(folder / "extensions" / name, data / "extensions" / name, ignore=large)

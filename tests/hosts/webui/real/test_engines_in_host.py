@@ -40,6 +40,26 @@ def test_auto_makes_the_first_image_and_builds_nothing_slow(webui):
     assert picture.status["building"] == []
 
 
+@pytest.mark.native
+@pytest.mark.parametrize(
+    ("wish", "engine", "summary"),
+    [
+        ("slow engines", "eager", "OneDiff stepped aside for the UNet and the VAE decoder, because it was not faster"),
+        ("native loses", "replay", "Sped up: 2.0x on this machine."),
+        ("native loses a block", "replay", "Compiled."),
+    ],
+)
+def test_what_loses_is_dropped_before_the_first_image(wish, engine, summary, webui):
+    settings = {"onediff_compiler_caches_path": str(webui.data / wish)}
+    job = {"probe": wish, "prompt": "a fox <lora:sd1-A:0.8>", "settings": settings}
+    first, second = (on(webui, "auto", wait=False, **job) for _ in range(2))
+    assert (first.engine, second.engine, second.latent_error(first)) == (engine, engine, 0)
+    assert first.latent_error(webui.eager(prompt=job["prompt"], **SMALL)) <= (0 if engine == "eager" else 1e-4)
+    assert (second.counted["graph_calls"] > 0, second.counted["extra_calls"]) == (engine != "eager", 0)
+    assert second.status["summary"].startswith(summary) and second.left_behind == 0
+    assert second.status["speedup"] == (2 if "2.0x" in summary else None)
+
+
 @pytest.mark.inductor
 def test_interrupt_ends_a_wait_and_the_build_takes_over_later_and_survives_a_restart(webui):
     eager = webui.eager(width=80, height=64)

@@ -17,8 +17,11 @@ import psutil
 import torch
 from modules import devices, script_callbacks, scripts, shared
 
+import handicaps
+
 latest = {"latents": torch.zeros(0), "p": SimpleNamespace(comments={}), "wish": "", "attended": set(), "turned": 0}
 until_the_next_job = contextlib.ExitStack()
+handicaps.let_onediff_win()
 
 
 def unet():
@@ -236,6 +239,12 @@ class Probe(scripts.Script):
             pretend_another_makers_card(until_the_next_job)
         if wish == "nvidia card":
             pretend_an_nvidia_card(until_the_next_job)
+        if "loses" in wish or wish == "slow engines":
+            until_the_next_job.enter_context(handicaps.at_any_size())
+            slowed = wish == "slow engines"
+            until_the_next_job.enter_context(
+                handicaps.every_engine_slowed() if slowed else handicaps.losing(["native"], "block" in wish)
+            )
         if wish == "vae overflow":
             make_the_vae_overflow()
         if wish == "detector":
