@@ -206,6 +206,93 @@ def test_the_node_measures_its_gain(run):
     assert "Compiled" in text
 
 
+WHOLE, CACHED = "Compiled 100% of the model, counted by weights.", "Slightly changed by step cache (strong)."
+
+
+@on("wan")
+@pytest.mark.parametrize("steps", [(20, 4), (4, 20)])
+def test_a_node_that_feeds_two_samplers_reports_both(run, steps):
+    _, changes, remark = run("workflow_cases.two_samplers", steps, needs="plain")["texts"]["OneDiff"]
+    assert changes == CACHED
+    assert remark.startswith("In 1 of 2 passes, the step cache is off because the image has fewer")
+
+
+@on("wan")
+def test_a_later_node_keeps_the_settings_or_the_first_says_so(run):
+    kept, replaced = (run("workflow_cases.after_onediff", key, needs="plain") for key in ("ModelSpeedup", "OneDiff"))
+    assert kept["change"] == 0 < replaced["change"]
+    assert kept["texts"]["first"][1:] == kept["texts"]["second"][1:] == [CACHED]
+    assert replaced["texts"]["first"][1:] == ["A later node replaces some of this node's settings."]
+    assert replaced["texts"]["second"][1:] == []
+
+
+@on("wan")
+def test_a_booster_turns_its_mode_on(run):
+    assert run("workflow_cases.with_a_booster", needs="plain")["texts"]["ModelSpeedup"][1:] == [CACHED]
+
+
+@on("wan")
+def test_savers_and_loaders_say_what_happened(run):
+    texts = (run("workflow_cases.saver_and_loader", "mine", x, needs="plain")["texts"] for x in (False, True, False))
+    (first, second, third), unknown = texts, "No graphs were saved as 'mine', so those that fit are found or built."
+    assert first["ModelGraphLoader"][1:] == second["ModelGraphLoader"][1:] == [unknown]
+    assert (second["ModelGraphSaver"], third["ModelGraphLoader"][1:]) == (["Saved as 'mine'."], [])
+    assert all(each["ModelGraphSaver"][0].startswith("Nothing was saved") for each in (first, third))
+
+
+@on("wan")
+def test_the_node_steps_aside_for_torch_compile(run):
+    facts = run("workflow_cases.beside_torch_compile", needs="plain")
+    share, remark = facts["texts"]["OneDiff"]
+    assert (facts["graph_calls"], share) == (0, "Nothing was compiled.")
+    assert "TorchCompileModel is on" in remark
+
+
+@on("wan")
+def test_a_patch_is_called_by_its_node(run):
+    remarks = run("workflow_cases.beside_a_node", needs="plain")["texts"]["OneDiff"][1:]
+    assert remarks == ["OneDiff does not compile the attention that Negate Attention replaces."]
+
+
+@on("wan")
+def test_the_node_makes_no_claim_after_an_error(run):
+    facts = run("workflow_cases.stopped_by_an_error", needs="plain")
+    assert facts["graph_calls"] and facts["texts"] == {"OneDiff": ["Stopped by an error."]}
+
+
+@on("wan")
+def test_a_page_gets_the_text_with_its_run(run):
+    facts = run("workflow_cases.in_a_page", needs="plain")
+    assert {(event, x["prompt_id"], x["node"], client) for event, x, client in facts["events"]} == {
+        ("onediff.status", facts["run"], "OneDiff", "client")
+    }
+    *earlier, last = (message for _, message, _ in facts["events"])
+    assert all(each["busy"] for each in earlier) and not last["busy"] and not facts["as_text"]
+    assert last["text"].startswith("Compiled")
+
+
+@on()
+def test_a_copy_of_a_vae_is_compiled_and_measured(run):
+    facts = run("workflow_cases.a_vae", "decode", measure="1", needs="plain")
+    assert facts["error"] < limit_for("plain") and facts["graph_calls"] > 1 and not facts["graph_calls_without"]
+    assert facts["texts"]["VaeSpeedup"][1].startswith("With OneDiff: ")
+    assert facts["texts"]["VaeSpeedup"][4:] == [WHOLE.replace("model", "VAE")]
+
+
+@on()
+def test_a_vae_of_another_kind_runs_untouched(run):
+    facts = run("workflow_cases.a_vae", "encode", needs="plain")
+    remark = "This VAE runs untouched because it has no encoder of the usual kind."
+    assert (facts["error"], facts["texts"]["VaeSpeedup"]) == (0, ["Nothing was compiled.", remark])
+
+
+@on("wan")
+def test_a_controlnet_is_compiled_until_its_model_is_cleaned_up(run):
+    facts = run("workflow_cases.a_controlnet", needs="plain")
+    assert facts["error"] < limit_for("plain") and (facts["graph_calls"], facts["graph_calls_without"]) == (1, 0)
+    assert facts["texts"] == {"ControlnetSpeedup": [WHOLE.replace("model", "ControlNet")]}
+
+
 CONTRACT = {
     "signatures": {
         "cast_bias_weight": "s input dtype device bias_dtype offloadable compute_dtype want_requant",

@@ -5,7 +5,7 @@ import comfy_aimdo
 from torch import nn
 
 from . import ops
-from .patcher_extension import copy_nested_dicts
+from .patcher_extension import CallbacksMP, copy_nested_dicts
 
 SMALL = 16 * 1024  # bytes; such a layer stays on the card
 
@@ -17,11 +17,12 @@ def _merge(up, down, weight):
 class ModelPatcher:
     def __init__(self, model, load_device, offload_device):
         self.model, self.load_device, self.patches, self.hook_patches = model, load_device, {}, {}
-        self.model_options, self.wrappers, self.backup = {"transformer_options": {}}, {}, {}
+        self.model_options, self.wrappers, self.callbacks, self.backup = {"transformer_options": {}}, {}, {}, {}
 
     def clone(self):
         clone = copy.copy(self)
         clone.model_options, clone.wrappers = map(copy_nested_dicts, (self.model_options, self.wrappers))
+        clone.callbacks = copy_nested_dicts(self.callbacks)
         return clone
 
     def is_dynamic(self):
@@ -35,6 +36,19 @@ class ModelPatcher:
 
     def get_wrappers(self, wrapper_type, key):
         return self.wrappers.get(wrapper_type, {}).get(key, [])
+
+    def add_callback_with_key(self, call_type, key, callback):
+        self.callbacks.setdefault(call_type, {}).setdefault(key, []).append(callback)
+
+    def remove_callbacks_with_key(self, call_type, key):
+        self.callbacks.get(call_type, {}).pop(key, None)
+
+    def pre_run(self):
+        self.model.current_patcher = self
+
+    def cleanup(self):
+        for callback in [each for by_key in self.callbacks.get(CallbacksMP.ON_CLEANUP, {}).values() for each in by_key]:
+            callback(self)
 
     def set_model_unet_function_wrapper(self, unet_wrapper_function):
         self.model_options["model_function_wrapper"] = unet_wrapper_function
