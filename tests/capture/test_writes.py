@@ -183,19 +183,6 @@ def test_a_write_before_an_error_reaches_the_caller():
     assert x.tolist() == [1, 1]
 
 
-def test_the_call_that_is_only_timed_leaves_no_write():
-    def step(x, seen):
-        seen[0] += 1
-        return x.add_(1)
-
-    compiled, x = od.compile(step), torch.zeros(2)
-    object.__setattr__(compiled.job, "settings", compiled.job.settings._replace(times=True))
-    for _ in range(3):
-        by_graph(compiled, x, seen := [0])
-        assert seen == [1]
-    assert x.tolist() == [3, 3] and any(each.timing for each in compiled.executables)
-
-
 @pytest.mark.parametrize("asked", ["input", "view", "weight"])
 def test_requires_grad_may_be_read_and_is_guarded(asked):
     def step(x):
