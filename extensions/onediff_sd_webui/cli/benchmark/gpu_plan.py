@@ -99,7 +99,7 @@ def count(model: nn.Module, inputs: Sequence[Tensor]) -> dict[str, Counts]:
 
 @torch.no_grad()
 def count_by_blocks(part: Part, inputs: Sequence[Tensor]) -> dict[str, Counts]:
-    """For a transformer in a pipeline, which has no autocast. The little work outside its blocks counts on all sides."""
+    """For a transformer in a pipeline, which has no autocast. The work outside its blocks counts on all sides."""
     eager, steps = _counted(lambda: part(*inputs)), dict[Any, Any]()
 
     def answer(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
