@@ -1,5 +1,6 @@
 """Torch calls that no graph can hold, and the tensors that pass from one piece to the next or to the caller."""
 
+import contextlib
 import functools
 import signal
 
@@ -126,7 +127,9 @@ def test_a_tensor_that_is_kept_from_before_a_break_keeps_the_call_eager(caplog):
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="no timer signal on Windows")
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_a_ctrl_c_never_leaves_the_recorder_on():
+def test_a_ctrl_c_never_leaves_the_recorder_on(monkeypatch):
+    # An interrupt can leave a lock inside filelock held, on which other tests' threads would wait for ever.
+    monkeypatch.setattr("filelock.FileLock", lambda *_, **__: contextlib.nullcontext())
     net, x, interrupted = nn.Sequential(nn.Linear(8, 8), nn.SiLU(), nn.Linear(8, 8)), torch.ones(4, 8), 0
     expected, before = net(x), signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
