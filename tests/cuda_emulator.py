@@ -11,6 +11,7 @@ from onediff_sd_webui.engines import toolchain
 from onediff_sd_webui.kernels.cuda import driver, nvrtc
 from onediff_sd_webui.kernels.cuda.launches import ALIGNMENT
 from onediff_sd_webui.kernels.cuda.libraries import Library, NvidiaError
+from onediff_sd_webui.kernels.registry import DTYPES
 
 FILES = Path(__file__).parent / "kernels" / "emulator"
 _CHECKS = [
@@ -54,7 +55,7 @@ def build_kernels(folder, name, text):
 
 def build(folder):
     build_driver(folder)
-    for name in nvrtc.DTYPES:
+    for name in DTYPES:
         build_kernels(folder, name, nvrtc.source(name))
 
 

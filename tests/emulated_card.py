@@ -9,7 +9,7 @@ import torch
 
 import cuda_emulator
 from onediff_sd_webui.engines import gpu_trials
-from onediff_sd_webui.engines.native import gpu_builder, gpu_samples
+from onediff_sd_webui.engines.native import gpu_builder
 from onediff_sd_webui.kernels.cuda import cards, driver, nvrtc
 
 folder, faults = Path(os.environ["EMULATOR"]), json.loads(os.environ["FAULTS"])
@@ -25,13 +25,13 @@ class Module(cuda_emulator.Module):
             raise torch.cuda.OutOfMemoryError("CUDA out of memory")
         super().launch(name, grid, block, fields)
         if fault == "is wrong":
-            fields[0].mul_(1.02)
+            next(each for each in fields if each is not None).mul_(1.02)
 
 
 cuda_emulator.install(folder, setattr)
 torch.cuda.set_device, cards.chip_of, driver.Module = lambda _: None, lambda _: 86, Module
 nvrtc.Compiler = lambda: SimpleNamespace(compile=lambda dtype, _chip: bytes(folder / f"{dtype}.so"))
-gpu_samples.TYPICAL = (2, 64, 4, 4)
+gpu_builder.TYPICAL = (2, 64, 4, 4)
 gpu_trials.race = lambda *_: {"ours": {"is slow": 1.2, "is level": 1.05}.get(faults.get(trying[-1]), 0.5), "torch": 1}
 
 

@@ -17,16 +17,18 @@ from helpers import by_engine, by_graph, counting, error, merge_a_lora, report_o
 from onediff_sd_webui.cache import measurements
 from onediff_sd_webui.cache.graphs import Graphs
 from onediff_sd_webui.engines import gpu_trials, toolchain
-from onediff_sd_webui.engines.native import gpu_builder, gpu_kernels, gpu_samples
+from onediff_sd_webui.engines.native import gpu_builder, gpu_kernels
 from onediff_sd_webui.engines.oneflow import remote as oneflow
 from onediff_sd_webui.engines.registry import ENGINES
 from onediff_sd_webui.engines.replay import cuda_graphs
 from onediff_sd_webui.engines.replay.cuda_device import CudaDevice
 from onediff_sd_webui.hosts.python.host import PythonHost
-from onediff_sd_webui.kernels.cuda import cards, driver, nvrtc, ops, token_ops
-from onediff_sd_webui.kernels.cuda.launches import LOADED, Loaded
+from onediff_sd_webui.kernels.cuda import cards, driver, nvrtc
+from onediff_sd_webui.kernels.cuda.launches import Cuda
 from onediff_sd_webui.kernels.cuda.libraries import Library
-from onediff_sd_webui.kernels.tokens import Norm, joined_norms
+from onediff_sd_webui.kernels.declared.rows import biased_sum
+from onediff_sd_webui.kernels.declared.tokens import Norm, joined_norms
+from onediff_sd_webui.kernels.registry import DTYPES, KERNELS, LOADED, Loaded
 from onediff_sd_webui.modes.fast_math import trial as fast_trial
 from onediff_sd_webui.runtime import overflow
 from onediff_sd_webui.runtime.job import Settings
@@ -75,17 +77,18 @@ class TestKernels:
         """In this process, for compute-sanitizer. Returns the module, whose launches are counted."""
         module = driver.Module(nvrtc.Compiler().compile(dtype, cards.chip_of(CARD)), CARD)
         module.launch = mock.Mock(wraps=module.launch)
-        monkeypatch.setitem(LOADED, (CARD, nvrtc.DTYPES[dtype]), Loaded(module))
+        monkeypatch.setitem(LOADED, (CARD, DTYPES[dtype]), Loaded(Cuda, module))
         return module
 
-    @pytest.mark.parametrize("dtype", nvrtc.DTYPES)
+    @pytest.mark.parametrize("dtype", DTYPES)
     def test_each_is_right_on_awkward_sizes(self, dtype, monkeypatch):
         self.load(dtype, monkeypatch)
         monkeypatch.setattr(gpu_trials, "race", lambda *_: "right")
-        verdicts = {each: gpu_builder.try_kernel(each, nvrtc.DTYPES[dtype], CARD) for each in gpu_samples.KERNELS}
-        assert verdicts == dict.fromkeys(gpu_samples.KERNELS, "right")
+        names = [name for name, each in KERNELS.items() if Cuda in each.codes]
+        verdicts = {each: gpu_builder.try_kernel(each, DTYPES[dtype], CARD) for each in names}
+        assert verdicts == dict.fromkeys(names, "right")
 
-    @pytest.mark.parametrize("dtype", nvrtc.DTYPES)
+    @pytest.mark.parametrize("dtype", DTYPES)
     def test_two_blocks_of_a_group_norm_fit_an_sm(self, dtype, monkeypatch):
         module, blocks = self.load(dtype, monkeypatch), ctypes.c_int()
         ask = module._driver.untyped("cuOccupancyMaxActiveBlocksPerMultiprocessor")
@@ -98,12 +101,12 @@ class TestKernels:
     def test_rope_is_right_on_awkward_heads_that_share_a_table(self, monkeypatch):
         module, x = self.load("bfloat16", monkeypatch), torch.randn(2, 37, 5, 128).cuda().bfloat16().transpose(1, 2)
         parts = [list(Norm(x, 1e-6, matrices=torch.randn(37, 256).cuda()))]
-        assert error(token_ops.cuda_joined_norms(parts, 0), joined_norms(parts, 0)) < TOLERANCE
+        assert error(joined_norms(parts, 0), joined_norms.reference(parts, 0)) < TOLERANCE
         assert module.launch.call_count == 1
 
     def test_bf16_is_rounded_as_torch_rounds_it(self, monkeypatch):
         module, (x, addend) = self.load("bfloat16", monkeypatch), torch.randn(2, 1, 8, 8192, 1).cuda().bfloat16()
-        assert torch.equal(ops.cuda_add_biased(x, x.new_zeros(8), addend), x + addend)
+        assert torch.equal(biased_sum(x, x.new_zeros(8), addend), x + addend)
         assert module.launch.call_count == 1
 
     def test_auto_takes_them_all_unasked_and_a_seed_repeats_on_any_thread(self):
@@ -113,11 +116,12 @@ class TestKernels:
         with concurrent.futures.ThreadPoolExecutor(1) as other:
             results.append(other.submit(torch.no_grad()(lambda: by_engine("native", unet, *inputs).sample)).result())
         assert error(results[0], eager(*inputs).sample) < TOLERANCE and all(torch.equal(results[0], e) for e in results)
-        assert [set(each.left_out) - {gpu_samples.CHANNELS_LAST} for each in LOADED.values()] == [set()] * 3
+        on_the_card = [LOADED[CARD, dtype] for dtype in DTYPES.values()]
+        assert [set(each.left_out) - {gpu_kernels.CHANNELS_LAST} for each in on_the_card] == [set()] * 3
 
     def test_the_layouts_race_in_each_dtype(self):
-        names = [f"{gpu_samples.CHANNELS_LAST} {dtype}" for dtype in ("float16", "float32")]
-        _, verdicts = gpu_trials.try_each(gpu_kernels.WORKER, {}, names, CARD)
+        names = [f"{gpu_kernels.CHANNELS_LAST} {dtype}" for dtype in ("float16", "float32")]
+        _, verdicts = gpu_trials.try_each(gpu_kernels.WORKER, {"modules": []}, names, CARD)
         print(verdicts)
         assert [set(each) for each in verdicts.values()] == [{"ours", "torch"}] * 2, verdicts
 
@@ -127,7 +131,7 @@ class TestKernels:
         unet = od.compile(copy.deepcopy(eager).forward, backend="native")
         assert error(by_engine("native", unet, *inputs).sample, eager(*inputs).sample) < TOLERANCE
         names = {op.name for op in unet.executables[0].runner.program.body.ops}
-        assert "cuda_layer_norm" in names and not names & {"to_channels_last", "cuda_group_norm"}
+        assert "summed_layer_norm" in names and not names & {"to_channels_last", "biased_group_norm"}
 
 
 class TestFastMath:

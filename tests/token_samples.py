@@ -18,7 +18,7 @@ def random_parts(chance, dtype):
         others = operand(), operand(), operand(), 1.0, operand(), operand(2 * width, torch.float32), -1.0
         return [x, eps, bool(eps) and chance.random() < 0.5, *others]
 
-    terms = [[operand(kind=dtype, may_lack=False), activation, operand(), operand()] for activation in range(3)]
+    terms = [[operand(kind=dtype, may_lack=False), activation, operand(), operand()] for activation in range(4)]
     return ([norm(), norm()], chance.randrange(len(lead))), (terms, -1)
 
 

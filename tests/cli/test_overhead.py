@@ -9,7 +9,8 @@ from onediff_sd_webui.cli.benchmark import launch_costs, stub_driver
 from onediff_sd_webui.cli.main import main
 from onediff_sd_webui.engines.native.engine import Native
 from onediff_sd_webui.engines.registry import ENGINES
-from onediff_sd_webui.kernels.cuda import launches
+from onediff_sd_webui.kernels.cpp.launches import Cpp
+from onediff_sd_webui.kernels.registry import LOADED, Unsuited
 
 SHALLOW = ["--narrow", "--rounds", "1"]
 CASES = list(launch_costs.cases())
@@ -40,13 +41,13 @@ def test_the_stub_needs_no_compiler_and_gets_the_models_launches(recent_diffuser
     printed = capsys.readouterr().out
     assert "flux, patched" in printed and CASES[0].name in printed
     assert {"norm_rows", "term_rows"} <= bound
-    assert isinstance(ENGINES["native"], Native) and not launches.LOADED
+    assert isinstance(ENGINES["native"], Native) and all(each.language is Cpp for each in LOADED.values())
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_a_timed_launch_suits_its_kernel_and_stands_for_the_same_work(case, monkeypatch):
     torch.testing.assert_close(case.ours(*case.arguments), case.on_torch(*case.arguments))
-    monkeypatch.setattr(launches.Unsuited, "__init__", lambda _: pytest.fail("torch answered"))
+    monkeypatch.setattr(Unsuited, "__init__", lambda _: pytest.fail("torch answered"))
     with stub_driver.stub_launches():
         case.ours(*case.arguments)
 

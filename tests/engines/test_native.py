@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+import handicaps
 import onediff_sd_webui as od
 from helpers import (
     Net,
@@ -19,6 +20,7 @@ from helpers import (
     ldm_unet,
     merge_a_lora,
     net_input,
+    report_of,
     restart,
     rewritten,
     sdxl_layout,
@@ -31,14 +33,23 @@ from onediff_sd_webui.engines.libraries import open_library
 from onediff_sd_webui.engines.native import cpu_builder, cpu_kernels
 from onediff_sd_webui.engines.native import engine as native
 from onediff_sd_webui.engines.native.cpu_pass import use_cpp_kernels
+from onediff_sd_webui.engines.native.kernel_trials import fault_of
 from onediff_sd_webui.engines.registry import ENGINES
 from onediff_sd_webui.kernels import scratch
-from onediff_sd_webui.kernels.cpp import ops
-from onediff_sd_webui.kernels.cpp.library import library
-from onediff_sd_webui.weights.digests import digest_of
+from onediff_sd_webui.kernels.cpp.launches import Cpp, CppLaunches
+from onediff_sd_webui.kernels.declared.attention import native_attention
+from onediff_sd_webui.kernels.declared.convolution import native_conv
+from onediff_sd_webui.kernels.declared.digest import digest
+from onediff_sd_webui.kernels.declared.linear import has_bf16, native_linear
+from onediff_sd_webui.kernels.declared.norm_table import native_norm_table, native_normalise
+from onediff_sd_webui.kernels.declared.tokens import Norm, joined_norms
+from onediff_sd_webui.kernels.registry import DTYPES, KERNELS, LOADED, Loaded, Unsuited, trials_in
+from onediff_sd_webui.kernels.samples import AWKWARD
+from onediff_sd_webui.weights.digests import digest_of, factors_on
 from planned_calls import checked_against_its_plan
 
 pytestmark = pytest.mark.native
+CPU = torch.device("cpu")
 TARGETS = {"x86-64": "sse2", "haswell": "avx2", "skylake-avx512": "avx512vl", "cooperlake": "avx512_bf16"}
 
 
@@ -59,7 +70,8 @@ def poisoned(*shape):
 @pytest.fixture
 def kernels(built, monkeypatch):
     """Their memory starts as NaN, so that reading what was never written shows."""
-    monkeypatch.setattr(library, "loaded", built)
+    monkeypatch.setitem(LOADED, (CPU, torch.float32), Loaded(Cpp, built))
+    monkeypatch.setattr(Unsuited, "__init__", lambda _: pytest.fail("torch answered"))
     monkeypatch.setattr(scratch.pool, "empty", poisoned)
     threads = torch.get_num_threads()
     yield
@@ -84,6 +96,17 @@ def wide(x):
     return None if x is None else x.double()
 
 
+def layer_norm(x, weight, bias):
+    return joined_norms([Norm(x, 1e-5, True, weight, bias)], -1)
+
+
+@pytest.mark.parametrize("trial", trials_in(Cpp))
+def test_each_kernel_passes_its_trial(kernels, trial, monkeypatch):
+    name, dtype = trial.split()
+    monkeypatch.setitem(LOADED, (CPU, DTYPES[dtype]), LOADED[CPU, torch.float32])
+    assert fault_of(KERNELS[name], AWKWARD, DTYPES[dtype], CPU) is None
+
+
 def test_any_linear_layer(kernels):
     for pick in cases(60):
         rows, depth, width = pick([1, 5, 7, 77, 1100]), pick([1, 7, 48, 330, 1300]), pick([1, 15, 64, 200])
@@ -93,7 +116,7 @@ def test_any_linear_layer(kernels):
         expected = functional.linear(x.double(), weight.double(), wide(bias))
         expected = expected[..., :width] * functional.gelu(expected[..., width:]) if gated else expected
         expected = expected if addend is None else expected + addend
-        assert error(checked_against_its_plan(ops.native_linear)(x, weight, bias, gated, addend), expected) < 3e-6
+        assert error(checked_against_its_plan(native_linear)(x, weight, bias, gated, addend), expected) < 3e-6
 
 
 def test_any_linear_layer_in_bf16(kernels):
@@ -102,10 +125,10 @@ def test_any_linear_layer_in_bf16(kernels):
         rows, depth, width = (chance.choice([1, 5, 31, 33, 64, 130, most]) for most in (1100, 2700, 500))
         gated, x = chance.random() < 0.5, torch.randn(rows, depth)
         weight, bias, addend = torch.randn(width << gated, depth), torch.randn(width << gated), torch.randn(rows, width)
-        rounded = [(each.bfloat16() if ops.has_bf16() else each).double() for each in (x, weight)]
+        rounded = [(each.bfloat16() if has_bf16() else each).double() for each in (x, weight)]
         expected = functional.linear(*rounded, bias.double())
         expected = expected[:, :width] * functional.gelu(expected[:, width:]) if gated else expected
-        assert error(ops.native_linear(x, weight, bias, gated, addend, True), expected + addend) < 1e-5
+        assert error(native_linear(x, weight, bias, gated, addend, True), expected + addend) < 1e-5
 
 
 def test_any_convolution(kernels):
@@ -116,15 +139,15 @@ def test_any_convolution(kernels):
         padding, table, then_silu, source = 1 if doubles else pick([0, 1, 1, 2]), None, False, x.double()
         if pick([False, True]):
             affine, then_silu = pick([(None, None), tuple(torch.randn(2, inputs))]), pick([False, True])
-            table = checked_against_its_plan(ops.native_norm_table)(x, 2, *affine, 1e-5)
+            table = checked_against_its_plan(native_norm_table)(x, 2, *affine, 1e-5)
             source = functional.group_norm(source, 2, *map(wide, affine))
             source = functional.silu(source) if then_silu else source
-            assert error(checked_against_its_plan(ops.native_normalise)(x, table, then_silu), source) < 1e-6
+            assert error(checked_against_its_plan(native_normalise)(x, table, then_silu), source) < 1e-6
         source = functional.interpolate(source, scale_factor=2) if doubles else source
         expected = functional.conv2d(source, weight.double(), wide(bias), padding=padding)
         addend = pick([None, any_layout(pick, *expected.shape), torch.randn(len(x), outputs, 1, 1), torch.randn(1)])
         expected = expected if addend is None else expected + addend
-        convolve = checked_against_its_plan(ops.native_conv)
+        convolve = checked_against_its_plan(native_conv)
         assert error(convolve(x, weight, bias, padding, table, then_silu, doubles, addend), expected) < 1e-5
 
 
@@ -134,7 +157,7 @@ def test_any_attention(kernels):
         q, k = (any_layout(pick, 2, 3, tokens, size) for tokens in (queries, keys))
         v, scale = any_layout(pick, 2, 3, keys, pick([size, 5])), pick([None, 0.01, 3.0])
         expected = (q.double() @ k.double().mT * (scale or size**-0.5)).softmax(-1) @ v.double()
-        assert error(checked_against_its_plan(ops.native_attention)(q, k, v, scale), expected) < 1e-5
+        assert error(checked_against_its_plan(native_attention)(q, k, v, scale), expected) < 1e-5
 
 
 @pytest.mark.parametrize("leap", [-300, 5, 11, 80, 300])
@@ -144,7 +167,7 @@ def test_attention_holds_when_the_scores_leap_from_one_block_of_keys_to_another(
     q[..., 0], k[..., 0] = torch.arange(70) % 3 == 0, 0
     k[:, :, where, 0] = leap
     expected = (q.double() @ k.double().mT).softmax(-1) @ v.double()
-    assert error(ops.native_attention(q, k, v, 1.0), expected) < 2e-5
+    assert error(native_attention(q, k, v, 1.0), expected) < 2e-5
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
@@ -152,7 +175,7 @@ def test_attention_holds_when_the_scores_leap_from_one_block_of_keys_to_another(
 def test_a_bad_score_in_any_block_of_keys_gives_nan(kernels, bad, key):
     q, k, v = (torch.rand(1, 2, tokens, 8) + 1 for tokens in (70, 400, 400))
     k[0, 0, key, 3] = bad
-    spoilt, sound = ops.native_attention(q, k, v, None)[0]
+    spoilt, sound = native_attention(q, k, v, None)[0]
     assert spoilt.isnan().all() and sound.isfinite().all()
 
 
@@ -160,16 +183,16 @@ def test_a_bad_score_in_any_block_of_keys_gives_nan(kernels, bad, key):
 def test_norms_are_exact_far_from_zero(kernels, mean):
     x, weight, bias = torch.randn(2, 70, 45, 37) + mean, torch.randn(37), torch.randn(37)
     expected = functional.layer_norm(x.double(), (37,), weight.double(), bias.double())
-    assert error(checked_against_its_plan(ops.native_layer_norm)(x, weight, bias, 1e-5), expected) < 2e-5
-    table = ops.native_norm_table(x, 7, None, None, 1e-5)
-    assert error(ops.native_normalise(x, table, False), functional.group_norm(x.double(), 7)) < 1e-5
+    assert error(checked_against_its_plan(layer_norm)(x, weight, bias), expected) < 2e-5
+    table = native_norm_table(x, 7, None, None, 1e-5)
+    assert error(native_normalise(x, table, False), functional.group_norm(x.double(), 7)) < 1e-5
 
 
 def test_activations_hold_over_their_whole_range(kernels):
     x = torch.cat([torch.linspace(-20, 20, 4001), torch.tensor([-1e30, -200, 200, 1e30])])
     identity = torch.tensor([0.0, 1, 0]).view(1, 3, 1)
-    silu = ops.native_normalise(x.view(1, 1, 1, -1).clamp(-1e6), identity, True).flatten()
-    gelu = ops.native_linear(x.clamp(-1e6)[:, None], torch.tensor([[0.0], [1]]), torch.tensor([1.0, 0]), True, None)
+    silu = native_normalise(x.view(1, 1, 1, -1).clamp(-1e6), identity, True).flatten()
+    gelu = native_linear(x.clamp(-1e6)[:, None], torch.tensor([[0.0], [1]]), torch.tensor([1.0, 0]), True, None)
     for actual, exact in ((silu, functional.silu), (gelu.flatten(), functional.gelu)):
         torch.testing.assert_close(actual.double(), exact(x.double()), rtol=1e-6, atol=1e-6)
 
@@ -177,21 +200,22 @@ def test_activations_hold_over_their_whole_range(kernels):
 def test_a_nan_is_never_swallowed(kernels):
     clean, x = torch.randn(1, 8, 8, 8), torch.randn(1, 8, 8, 8)
     x[0, 3, 3, 3] = torch.nan
-    table = ops.native_norm_table(clean, 2, None, None, 1e-5)
+    table = native_norm_table(clean, 2, None, None, 1e-5)
     results = [
-        ops.native_linear(x, torch.randn(8, 8), None, True, None),
-        ops.native_conv(x, torch.randn(8, 8, 3, 3), None, 1, table, True, False, None),
-        ops.native_normalise(clean, ops.native_norm_table(x, 2, None, None, 1e-5), True),
-        ops.native_layer_norm(x, None, None, 1e-5),
-        *(ops.native_attention(*three, None) for three in ((x, clean, clean), (clean, x, clean), (clean, clean, x))),
+        native_linear(x, torch.randn(8, 8), None, True, None),
+        native_conv(x, torch.randn(8, 8, 3, 3), None, 1, table, True, False, None),
+        native_normalise(clean, native_norm_table(x, 2, None, None, 1e-5), True),
+        layer_norm(x, None, None),
+        *(native_attention(*three, None) for three in ((x, clean, clean), (clean, x, clean), (clean, clean, x))),
     ]
     assert all(result.isnan().any() for result in results)
 
 
 @pytest.mark.parametrize("weight", [torch.ones(4, 7), torch.ones(4, 8).double()])
-def test_a_kernel_is_never_given_memory_of_another_size(kernels, weight):
-    with pytest.raises((RuntimeError, TypeError)):
-        ops.native_linear(torch.ones(2, 8), weight, None, False, None)
+def test_a_kernel_is_never_given_memory_of_another_size(built, weight, monkeypatch):
+    monkeypatch.setitem(LOADED, (CPU, torch.float32), Loaded(Cpp, built))
+    with pytest.raises((RuntimeError, Unsuited)):
+        native_linear.on_its_code(torch.ones(2, 8), weight, None, False, None)
 
 
 def test_a_resblock_becomes_two_tables_and_three_matmuls(kernels):
@@ -229,11 +253,9 @@ def test_only_an_exact_doubling_is_folded(kernels, how, folded):
 
 @pytest.mark.parametrize("shape", [(), (3,), (1024,), (300, 1000), (70, 64, 3, 3)])
 def test_the_digest_of_a_weight_is_the_same_with_the_kernels_and_without(kernels, shape, monkeypatch):
-    weight, ran, run = torch.randn(shape), [], library.run
-    monkeypatch.setattr(library, "run", lambda *args: ran.append(run(*args)))
-    fast = digest_of([weight])
-    monkeypatch.setattr(library, "loaded", None)
-    assert ran and torch.equal(fast, digest_of([weight]))
+    weight, ran, launch = torch.randn(shape), [], CppLaunches.__call__
+    monkeypatch.setattr(CppLaunches, "__call__", lambda *args, **fields: ran.append(launch(*args, **fields)))
+    assert torch.equal(digest_of([weight]), digest.reference([weight], factors_on(CPU))) and ran
 
 
 def test_pooled_memory_comes_back_only_when_its_last_view_is_gone():
@@ -274,9 +296,10 @@ def new_process(monkeypatch):
     def forget():
         restart()
         monkeypatch.setattr(ENGINES, "loaded", {})
-        monkeypatch.setattr(library, "loaded", None)
+        LOADED.clear()
 
-    return forget
+    with mock.patch.dict(LOADED):
+        yield forget
 
 
 def kernels_entry(cache_dir):
@@ -296,7 +319,7 @@ def test_after_a_restart_it_needs_no_compiler_and_gives_the_same_bits(new_proces
 def test_a_library_that_does_not_load_is_built_again(new_process, cache_dir):
     net, x = Net(), net_input()
     by_engine("native", od.compile(net.forward, backend="native"), x)
-    entry, broken = kernels_entry(cache_dir), json.dumps({"library": "AAAA"})
+    entry, broken = kernels_entry(cache_dir), json.dumps({"library": "AAAA", "verdicts": {}})
     Store(cache_dir).write(entry.key, broken, entry.about)
     new_process()
     by_engine("native", od.compile(net.forward, backend="native"), x)
@@ -316,7 +339,7 @@ def test_without_a_working_compiler_replay_answers_and_says_why(compiler, cause,
 
 
 def test_a_kernel_that_gives_another_result_is_not_used(monkeypatch, caplog):
-    monkeypatch.setattr(ops.native_conv, "function", lambda *args, real=ops.native_conv.function: 1.01 * real(*args))
+    monkeypatch.setattr(native_conv, "function", lambda *args, real=native_conv.function: 1.01 * real(*args))
     net, x = Net(), net_input()
     assert error(by_engine("replay", od.compile(net.forward, backend="native"), x), net(x)) < 1e-4
     assert "differed from eager's" in caplog.text
@@ -340,12 +363,13 @@ def test_auto_takes_the_kernels_for_a_large_model_in_fp32_and_times_nothing(smal
         assert (moved.compiles, timed.call_count) == (compiles, 0)
 
 
-def test_timing_the_kernels_draws_none_of_the_hosts_random_numbers(monkeypatch, cache_dir):
-    monkeypatch.setattr(native, "SMALLEST_MODEL_FOR_AUTO", 0)
-    monkeypatch.setattr(measurements, "timed", lambda work, _: (work(), 1.0))
+def test_the_comparison_on_the_kernels_draws_none_of_the_hosts_random_numbers(cache_dir):
     net, x = Net(), net_input()
     before = torch.get_rng_state()
-    by_engine("native", od.compile(net, options={"wait": True}), x)
+    with handicaps.at_any_size(), handicaps.losing():
+        compiled = od.compile(net, options={"wait": True})
+        compiled(x)
+    assert report_of(compiled).engines == {"native"}
     assert torch.equal(torch.get_rng_state(), before)
     assert "auto" in {entry.about.engine for entry in Store(cache_dir).entries()}
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ from onediff_sd_webui.engines.native import engine, gpu_kernels
 from onediff_sd_webui.engines.program import Program
 from onediff_sd_webui.graph import serialise
 from onediff_sd_webui.kernels.cuda import cards, driver
-from onediff_sd_webui.kernels.cuda.launches import LOADED
+from onediff_sd_webui.kernels.registry import KERNELS, LOADED
 
 pytestmark = pytest.mark.native
 CARD = torch.device("meta")  # for the engine; what is tried and loaded is on the CPU
@@ -46,8 +47,8 @@ def card(emulator, monkeypatch):
     )
     monkeypatch.setenv("EMULATOR", str(emulator))
     set_faults()
-    yield set_faults
-    LOADED.clear()
+    with mock.patch.dict(LOADED, clear=True):
+        yield set_faults
 
 
 def standing(cache_dir, native=None):
@@ -61,14 +62,14 @@ def left_out():
 
 def test_a_kernel_that_is_wrong_crashes_or_is_slower_is_left_out_alone(card, cache_dir, monkeypatch, caplog):
     card(
-        cuda_geglu_in_float16="is wrong",
-        cuda_group_norm_in_bfloat16="crashes",
-        cuda_layer_norm_in_float32="is slow",
-        cuda_add_biased_in_float32="is level",
+        joined_terms_in_float16="is wrong",
+        biased_group_norm_in_bfloat16="crashes",
+        summed_layer_norm_in_float32="is slow",
+        biased_sum_in_float32="is level",
     )
-    expected = {"float16": {"cuda_geglu"}, "bfloat16": {"cuda_group_norm"}, "float32": {"cuda_layer_norm"}}
+    expected = {"float16": {"joined_terms"}, "bfloat16": {"biased_group_norm"}, "float32": {"summed_layer_norm"}}
     assert standing(cache_dir) is Standing.FAVOURITE and left_out() == expected
-    assert "cuda_geglu in float16 (it did not give torch's result)" in caplog.text and "SIGABRT" in caplog.text
+    assert "joined_terms in float16 (it did not give torch's result)" in caplog.text and "SIGABRT" in caplog.text
 
     LOADED.clear()
     monkeypatch.setattr(subprocess, "Popen", None)  # after a restart, nothing is compiled or tried
@@ -82,7 +83,7 @@ def test_where_channels_last_loses_images_stay_in_the_hosts_layout_and_the_other
         task = Task(text, gpu, False, {}, "", Graphs(cache_dir), None, 1, False, **how)
         graph = serialise.loads(native.build(task, None).replace('"cuda:0"', '"cpu"'))
         assert error(run_graph(graph, inputs, weights), exact) < max(1e-5, 1.5 * error(eager, exact))
-        ours = {name for name in op_names(graph) if name.startswith("cuda_") or "channels_last" in name}
+        ours = {name for name in op_names(graph) if name in KERNELS or "channels_last" in name}
         return ours, bool(Program(graph).channels_last_weights), native.key(task)
 
     recorded = {dtype: recorded_unet(diffusers_unet, dtype, size=8) for dtype in (torch.float32, torch.bfloat16)}
@@ -91,11 +92,11 @@ def test_where_channels_last_loses_images_stay_in_the_hosts_layout_and_the_other
     card(channels_last_in_float32="is slow", channels_last_in_bfloat16="is level")
     assert native.load_kernels(Graphs(cache_dir), gpu) is None
 
-    on_tokens = {"cuda_layer_norm", "cuda_geglu"}
+    on_tokens = {"summed_layer_norm", "joined_terms"}
     ours, turns_weights, key = built(torch.float32)
     assert ours == on_tokens and not turns_weights and key != key_where_it_wins
     ours, turns_weights, key = built(torch.bfloat16)
-    assert ours > {*on_tokens, "cuda_group_norm", "to_channels_last"} and turns_weights
+    assert ours > {*on_tokens, "biased_group_norm", "to_channels_last"} and turns_weights
     ours, turns_weights, key_once_dropped = built(torch.bfloat16, channels_last=False)
     assert ours == on_tokens and not turns_weights and key_once_dropped != key
 
@@ -107,7 +108,7 @@ def test_without_vram_to_spare_no_verdict_is_kept(card, cache_dir, monkeypatch, 
         if when == "before":
             patch.setattr(cards, "has_room", lambda *_: False)
             patch.setattr(subprocess, "Popen", None)
-        card(cuda_group_norm_in_float16="has no memory")
+        card(biased_group_norm_in_float16="has no memory")
         assert standing(cache_dir, native) is Standing.NEVER
     assert not LOADED and any("1 GiB of free VRAM" in notice for notice in od.stats().notices)
     card()

@@ -22,7 +22,8 @@ from onediff_sd_webui.engines.routine import Routine
 from onediff_sd_webui.graph.nodes import INPUT, Spec, add_call, add_placeholder, placeholders, results_of
 from onediff_sd_webui.graph.ops import Kind, Op
 from onediff_sd_webui.kernels import plans
-from onediff_sd_webui.kernels.cpp import ops as cpu_ops
+from onediff_sd_webui.kernels.cpp.launches import CppLaunches
+from onediff_sd_webui.kernels.declared.linear import native_linear
 
 
 def routine_of(graph):
@@ -160,7 +161,7 @@ def test_equal_layers_are_traced_once_and_then_only_allocate(cpp_kernels, monkey
     monkeypatch.setattr(plans.Trace, "run", lambda *given: traces.append(None) or run(*given))
     routine, used = on_cpp_kernels(function, x := torch.randn(4, 8), weights)
     routine([-x, *used])
-    monkeypatch.setattr(cpu_ops.library, "run", None)
+    monkeypatch.setattr(CppLaunches, "__call__", None)
     with Calls() as calls:
         (result,) = routine([x, *used])
     assert len(traces) == 3 and set(calls.names) == {"empty_strided", "contiguous", "as_strided", "__get__"}  # .data
@@ -177,17 +178,17 @@ def test_a_reshape_that_several_kernels_read_leaves_them_their_plans(cpp_kernels
 
     routine, used = on_cpp_kernels(function, x := torch.randn(2, 3, 8), [weight])
     routine([x, *used])
-    monkeypatch.setattr(cpu_ops.library, "run", None)
+    monkeypatch.setattr(CppLaunches, "__call__", None)
     torch.testing.assert_close(routine([x, *used])[0], function(x))
 
 
 @pytest.mark.native
 def test_a_plan_keeps_no_tensor_and_takes_no_other_dtype(cpp_kernels):
-    call = plans.PlannedCall(lambda x, weight: cpu_ops.native_linear(x, weight, None, False, None))
+    call = plans.PlannedCall(lambda x, weight: native_linear(x, weight, None, False, None))
     given = [torch.randn(4, 8), torch.randn(8, 8)]
     call.run(*given)
-    with pytest.raises(TypeError, match="takes fp32"):
-        call.run(given[0].half(), given[1])
+    doubles = [each.double() for each in given]
+    assert torch.equal(call.run(*doubles), functional.linear(*doubles))
     memory = [StorageWeakRef(each.untyped_storage()) for each in given]
     del given
     gc.collect()

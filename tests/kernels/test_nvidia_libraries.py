@@ -12,19 +12,12 @@ import torch
 
 from cubins import needs_in
 from onediff_sd_webui.kernels.cuda import cublas, cudnn, driver, libraries, nvrtc
+from onediff_sd_webui.kernels.cuda.launches import Cuda
+from onediff_sd_webui.kernels.registry import DTYPES, codes_in
 
 CHIPS = {"12": (70, 75, 86, 89, 90), "13": (75, 80, 86, 89, 90, 100, 120)}
 REGISTERS_OF_AN_SM, LEAST_SHARED_BYTES = 64 << 10, 64 << 10  # the second on sm_75
-KERNELS = (
-    b"group_moments",
-    b"group_normalise",
-    b"layer_norm",
-    b"geglu",
-    b"add_biased",
-    b"digest",
-    b"norm_rows",
-    b"term_rows",
-)
+ENTRIES = [name for code in codes_in(Cuda) for name in code.structs]
 
 
 def compiler_of(major):
@@ -40,10 +33,10 @@ def compiler_of(major):
 @pytest.mark.parametrize(("major", "chip"), [(major, chip) for major, chips in CHIPS.items() for chip in chips])
 def test_the_kernels_compile_without_spills_and_two_blocks_of_a_group_norm_fit_an_sm(major, chip):
     compiler = compiler_of(major)
-    for dtype in nvrtc.DTYPES:
+    for dtype in DTYPES:
         cubin = compiler.compile(dtype, chip)
         needs = needs_in(cubin)
-        assert {name: each.stack_bytes for name, each in needs.items()} == {each.decode(): 0 for each in KERNELS}
+        assert {name: each.stack_bytes for name, each in needs.items()} == dict.fromkeys(ENTRIES, 0)
         for each in (needs["group_moments"], needs["group_normalise"]):
             assert 2 * 512 * each.registers <= REGISTERS_OF_AN_SM and 0 < 2 * each.shared_bytes <= LEAST_SHARED_BYTES
 
@@ -57,7 +50,7 @@ def test_bf16_is_rounded_by_one_instruction_where_there_is_one(major):
 def test_a_later_chip_gets_ptx_which_has_wide_loads_and_no_atomics(major):
     ptx = compiler_of(major).compile("float16", 990).decode()
     kernels = ptx.split(".entry ")[1:]
-    assert len(kernels) == len(KERNELS) and ptx.endswith("\0")
+    assert len(kernels) == len(ENTRIES) and ptx.endswith("\0")
     assert not re.search(r"\b(atom|red)\.|\.local", ptx)
     assert all(re.search(r"ld\.global\.(nc\.)?(v4\.[ub]32|v2\.[ub]64)", kernel) for kernel in kernels)
 

@@ -196,4 +196,4 @@ def test_a_gelu_with_nothing_to_fuse_stays_on_torch():
         return op_names(as_on_a_gpu(graph, of_engine=[use_cuda_kernels]))[:-1]
 
     assert ops_for(lambda y, _: y) == ["gelu"]
-    assert ops_for(lambda y, x: torch.cat([x, y], -1)) == ["cuda_joined_terms"]
+    assert ops_for(lambda y, x: torch.cat([x, y], -1)) == ["joined_terms"]

@@ -68,7 +68,7 @@ def cpp_kernels(cache_dir):
 
 
 def kernels_in(graph):
-    names = ("native_linear", "native_conv", "native_norm_table", "cuda_group_norm", "cuda_layer_norm")
+    names = ("native_linear", "native_conv", "native_norm_table", "biased_group_norm", "summed_layer_norm")
     return collections.Counter(name for name in op_names(graph) if name in names)
 
 

@@ -11,15 +11,14 @@ from helpers import error, op_names, record, rewritten, run_graph
 from onediff_sd_webui import passes
 from onediff_sd_webui.cache.graphs import Graphs
 from onediff_sd_webui.engines.registry import ENGINES
-from onediff_sd_webui.kernels import tokens
-from onediff_sd_webui.kernels.cpp import ops as cpu_ops
+from onediff_sd_webui.kernels.declared.tokens import joined_norms, joined_terms
 from onediff_sd_webui.passes.tokens import use_token_kernels
 from token_samples import in_double, random_parts
 
 
 def fuse(graph):
     passes.simplify(graph)
-    use_token_kernels(graph, lambda _: False, None, None)
+    use_token_kernels(graph)
 
 
 def swapped(x, table):
@@ -133,5 +132,5 @@ def test_the_cpp_kernels_on_any_rows(cache_dir):
     chance = random.Random(0)
     for _ in range(40):
         norms, terms = random_parts(chance, torch.float32)
-        assert error(cpu_ops.native_joined_norms(*norms), tokens.joined_norms(*in_double(*norms))) < 2e-6
-        assert error(cpu_ops.native_joined_terms(*terms), tokens.joined_terms(*in_double(*terms))) < 2e-6
+        assert error(joined_norms.on_its_code(*norms), joined_norms.reference(*in_double(*norms))) < 2e-6
+        assert error(joined_terms.on_its_code(*terms), joined_terms.reference(*in_double(*terms))) < 2e-6

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from ..graph.nodes import add_call, calls, is_call, spec
-from ..kernels.tokens import Norm, joined_norms
+from ..kernels.declared.tokens import Norm, joined_norms
 from .host_calls import can_read_at, fuse
 from .patterns import ending_as, two_operands, uncast
 

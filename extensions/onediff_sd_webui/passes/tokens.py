@@ -1,7 +1,7 @@
-"""Turns the work between a transformer's matmuls into the two ops of `kernels/tokens.py`, for an engine's kernels."""
+"""Turns the work between a transformer's matmuls into the two ops of `declared/tokens.py`."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import fx
 
 from ..graph.nodes import add_call, calls, drop_unused, is_call, replace, spec
 from ..graph.ops import Op
-from ..kernels.tokens import SILU, TANH_GELU, Norm, Term, joined_norms, joined_terms
+from ..kernels.declared.tokens import SILU, TANH_GELU, Norm, Term, joined_norms, joined_terms
 from .host_calls import fuse
 from .no_ops import drop_no_ops
 from .patterns import ending_as, sole_user, two_operands, uncast
@@ -17,16 +17,13 @@ from .repeats import merge_repeats
 from .rotations import recognise_rotations
 
 
-def use_token_kernels(graph: fx.Graph, suits: Callable[[Any], bool], norms: Op, terms: Op) -> None:
-    """`suits` is asked about each new node. The others stay on torch."""
+def use_token_kernels(graph: fx.Graph) -> None:
     if any(calls(graph, "group_norm", "wide_group_norm")):  # a UNet's norms and sums have kernels of their own
         return
     rewrites = _spell_out_addcmul, recognise_rotations, drop_no_ops, merge_repeats, _recognise_norms, _recognise_terms
     for rewrite in (*rewrites, _join, _rotate_in_the_norm, _join):
         rewrite(graph)
         drop_unused(graph)
-    for node in filter(suits, calls(graph, joined_norms.name, joined_terms.name)):
-        replace(node, norms if node.target is joined_norms else terms, *node.args)
 
 
 def _spell_out_addcmul(graph: fx.Graph) -> None:

@@ -85,7 +85,7 @@ def test_native_has_kernels_for_all_their_norms_and_rotations(family):
     regions = pipe.transformer._onediff._regions.values()
     first = next(each for each in regions if each.name.endswith(".0") and each.executables).executables[0]
     names = {op.__name__ for op in first.runner.program.body.ops}
-    assert {"native_joined_norms", "native_joined_terms"} <= names and report_of(pipe.transformer).engines == {"native"}
+    assert {"joined_norms", "joined_terms"} <= names and report_of(pipe.transformer).engines == {"native"}
     assert not names & {"rms_norm", "rsqrt", "neg", "as_complex", "with_item", "gelu"}
 
 

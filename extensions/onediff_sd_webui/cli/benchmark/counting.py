@@ -13,15 +13,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...capture.canonical import name_of, tensors_in
 from ...kernels.attention import fused_attention
-from ...kernels.cuda.launches import LOADED, Loaded
-from ...kernels.cuda.nvrtc import DTYPES
+from ...kernels.cuda.launches import Cuda
 from ...kernels.fields import Field
+from ...kernels.registry import DTYPES, LOADED, Loaded
 from ...kernels.tracing import Launch
 
 META = torch.device("meta")
 _MATMULS = ("mm", "addmm", "bmm", "_scaled_dot_product_efficient_attention")
 _WITHOUT_A_KERNEL = ("empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view", "lift_fresh")
-_UNTOUCHED_FIELDS = {"group_moments": 0, "group_normalise": 1}  # of the struct that these two share
 
 
 class Counter(TorchDispatchMode):
@@ -34,7 +33,7 @@ class Counter(TorchDispatchMode):
     @contextlib.contextmanager
     def counting(self) -> Iterator[None]:
         keys = [(META, dtype) for dtype in DTYPES.values()]
-        LOADED.update(dict.fromkeys(keys, Loaded(self)))
+        LOADED.update(dict.fromkeys(keys, Loaded(Cuda, self)))
         try:
             with torch.no_grad(), _FusedKernels(), self:
                 yield
@@ -43,7 +42,7 @@ class Counter(TorchDispatchMode):
                 del LOADED[key]
 
     def launch(self, name: str, grid: object, block: object, fields: Sequence[Field]) -> None:
-        self._add([each for position, each in enumerate(fields) if position != _UNTOUCHED_FIELDS.get(name)])
+        self._add(fields)
 
     def bind(self, name: str, grid: object, block: object) -> Launch:
         raise NotImplementedError("no launch is planned while a counter is active")

@@ -13,7 +13,7 @@ from ...cache.graphs import Graphs
 from ...cache.measurements import timed
 from ...engines.native.engine import Native
 from ...kernels import products
-from ...kernels.cpp import ops as cpu_ops
+from ...kernels.declared.linear import native_linear
 from ...samples.full_size import Part
 
 
@@ -42,6 +42,6 @@ def peak_rate(device: torch.device, dtype: torch.dtype, cache: Path) -> float:
         if products.has_onednn():
             kernels.append(lambda: products.product(x, weight, None))
         if Native("native").load_kernels(Graphs(cache), device) is None:
-            kernels.append(lambda: cpu_ops.native_linear(x, weight, None, False, None))
+            kernels.append(lambda: native_linear(x, weight, None, False, None))
     best = min(timed(kernel, [device])[1] for kernel in kernels for _ in range(10))
     return 2 * math.prod((rows, depth, width)) / best

@@ -20,6 +20,7 @@ from ...engines.native.gpu_pass import use_cuda_kernels
 from ...engines.program import Program
 from ...graph import serialise
 from ...graph.nodes import TIMESTEP
+from ...kernels import registry
 from ...kernels.cuda import nvrtc
 from ...kernels.cuda.libraries import NvidiaError
 from ...passes.attention_ways import ANY_SHAPE
@@ -62,7 +63,7 @@ def _compiled(chip: int) -> dict[str, Any]:
         raise argparse.ArgumentTypeError(f"NVRTC {compiler.version} does not know sm_{chip}; it knows {known}")
     return {
         "nvrtc": compiler.version,
-        "cubin_bytes": {name: len(compiler.compile(name, chip)) for name in nvrtc.DTYPES},
+        "cubin_bytes": {name: len(compiler.compile(name, chip)) for name in registry.DTYPES},
     }
 
 

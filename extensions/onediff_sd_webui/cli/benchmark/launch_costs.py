@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...kernels.cuda import ops
-from ...kernels.cuda.token_ops import cuda_joined_norms, cuda_joined_terms
+from ...kernels.declared.group_norm import biased_group_norm, joined_group_norm
+from ...kernels.declared.rows import biased_sum, summed_layer_norm
+from ...kernels.declared.tokens import GELU, TANH_GELU, Norm, Term, joined_norms, joined_terms
 from ...kernels.plans import PlannedCall
-from ...kernels.tokens import TANH_GELU, Norm, Term
 from .stub_driver import stub_launches
 
 _WIDTH, _GROUPS, _EPS = 16, 2, 1e-5
@@ -47,13 +47,13 @@ def cases() -> Iterator[Case]:
     affine, wide_affine = (tuple(torch.randn(2, width)) for width in (_WIDTH, 2 * _WIDTH))
     yield Case(
         "GroupNorm, SiLU",
-        lambda x, w, b: ops.cuda_group_norm(x, None, None, _GROUPS, w, b, _EPS, True),
+        lambda x, w, b: biased_group_norm(x, None, None, _GROUPS, w, b, _EPS, True),
         lambda x, w, b: functional.silu(functional.group_norm(x, _GROUPS, w, b, _EPS)),
         (image, *affine),
     )
     yield Case(
         "cat, GroupNorm, SiLU",
-        lambda x, y, w, b: ops.cuda_joined_group_norm(x, y, _GROUPS, w, b, _EPS, True),
+        lambda x, y, w, b: joined_group_norm(x, y, _GROUPS, w, b, _EPS, True),
         lambda x, y, w, b: [
             functional.silu(functional.group_norm(xy := torch.cat([x, y], 1), _GROUPS, w, b, _EPS)),
             xy,
@@ -62,41 +62,46 @@ def cases() -> Iterator[Case]:
     )
     yield Case(
         "Bias, residual",
-        lambda x, b, y: ops.cuda_add_biased(x, b, y),
+        lambda x, b, y: biased_sum(x, b, y),
         lambda x, b, y: x + b.view(-1, 1, 1) + y,
         (image, affine[1], skip),
     )
     yield Case(
         "LayerNorm",
-        lambda x, w, b: ops.cuda_layer_norm(x, None, w, b, _EPS),
+        lambda x, w, b: summed_layer_norm(x, None, w, b, _EPS),
         lambda x, w, b: (functional.layer_norm(x, (_WIDTH,), w, b, _EPS), x),
         (tokens, *affine),
     )
     yield Case(
         "Residual, LayerNorm",
-        lambda x, y, w, b: ops.cuda_layer_norm(x, y, w, b, _EPS),
+        lambda x, y, w, b: summed_layer_norm(x, y, w, b, _EPS),
         lambda x, y, w, b: (functional.layer_norm(total := x + y, (_WIDTH,), w, b, _EPS), total),
         (tokens, residual, *affine),
     )
-    yield Case("GEGLU", ops.cuda_geglu, _geglu, (tokens,))
+    yield Case("GEGLU", _our_geglu, _geglu, (tokens,))
     yield Case(
         "LayerNorm, modulation",
-        lambda x, a, b: cuda_joined_norms([Norm(x, _EPS, True, scale=a[:, None], one=1.0, shift=b[:, None])], -1),
+        lambda x, a, b: joined_norms([Norm(x, _EPS, True, scale=a[:, None], one=1.0, shift=b[:, None])], -1),
         lambda x, a, b: functional.layer_norm(x, (_WIDTH,), eps=_EPS) * (1 + a[:, None]) + b[:, None],
         (tokens, scale, shift),
     )
     yield Case(
         "Gate, residual",
-        lambda x, gate, y: cuda_joined_terms([Term(x, factor=gate[:, None], addend=y)], -1),
+        lambda x, gate, y: joined_terms([Term(x, factor=gate[:, None], addend=y)], -1),
         lambda x, gate, y: y + gate[:, None] * x,
         (tokens, scale, residual),
     )
     yield Case(
         "GELU, cat",
-        lambda x, y: cuda_joined_terms([Term(y.reshape(x.shape)), Term(x, TANH_GELU)], -1),
+        lambda x, y: joined_terms([Term(y.reshape(x.shape)), Term(x, TANH_GELU)], -1),
         lambda x, y: torch.cat([y.reshape(x.shape), functional.gelu(x, approximate="tanh")], -1),
         (tokens, residual.unflatten(-1, (2, -1))),
     )
+
+
+def _our_geglu(x: Tensor) -> Any:
+    value, gate = x.chunk(2, -1)
+    return joined_terms([Term(gate, GELU, value)], -1)
 
 
 def _geglu(x: Tensor) -> Tensor:

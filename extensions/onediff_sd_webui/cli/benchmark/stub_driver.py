@@ -6,6 +6,7 @@ import dataclasses
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -14,8 +15,9 @@ from ...engines.native.gpu_pass import use_cuda_kernels
 from ...engines.registry import ENGINES
 from ...engines.workers.wire import Progress
 from ...kernels.cuda import driver
-from ...kernels.cuda.launches import LOADED, Loaded
+from ...kernels.cuda.launches import Cuda
 from ...kernels.cuda.libraries import Library
+from ...kernels.registry import LOADED, Loaded
 from ...passes import Pass
 
 _CPU, _GPU = '"cpu"', '"cuda:0"'  # in a graph's text
@@ -38,11 +40,8 @@ def stub_launches() -> Iterator[None]:
     """Meanwhile the CUDA ops take fp32 tensors on the CPU, and leave their results unwritten."""
     key = torch.device("cpu"), torch.float32
     module = driver.Module(b"", torch.device("cuda", 0), _StubLibrary(), stream=lambda _index: 0)
-    LOADED[key] = Loaded(module, left_out={"digest"})  # whose result decides what runs
-    try:
+    with mock.patch.dict(LOADED, {key: Loaded(Cuda, module, left_out={"digest"})}):  # whose result decides what runs
         yield
-    finally:
-        del LOADED[key]
 
 
 class _WithGpuPasses(Engine):

@@ -2,27 +2,44 @@
 
 import base64
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import torch
+
+from ...kernels import registry
+from ...kernels.cpp.launches import Cpp
+from ...kernels.samples import AWKWARD
+from ..libraries import open_library
 from ..workers.wire import Message, Progress
+from .kernel_trials import declare_all, fault_of
 
-SOURCE = Path(__file__).parents[2] / "kernels/cpp/library.cpp"
 _FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC")
+_SHAPES = (*AWKWARD, (2, 320, 24, 24))  # the last takes several blocks along each axis
+_CPU = torch.device("cpu")
 
 
+@torch.no_grad()
 def handle(message: Message, _blocks: list[bytearray], _report: Progress) -> tuple[Message, list[bytes]]:
-    with ThreadPoolExecutor() as pool:
-        compiling = pool.submit(compile_library, message["compiler"], Path.cwd())
-        from .cpu_samples import try_library  # meanwhile, since importing torch takes as long as the compiler
-
-        try_library(content := compiling.result(), message["threads"])
+    if "try" in message:
+        name, dtype = message["try"].split()
+        fault = fault_of(registry.KERNELS[name], _SHAPES, registry.DTYPES[dtype], _CPU)
+        return {"fault": fault} if fault else {}, []
+    torch.set_num_threads(message["threads"])
+    declare_all(message["modules"])
+    content = compile_library(message["compiler"], Path.cwd())
+    loaded = registry.Loaded(Cpp, open_library(content))
+    registry.LOADED.update({(_CPU, dtype): loaded for dtype in registry.DTYPES.values()})
     return {"library": base64.b64encode(content).decode()}, []
 
 
 def compile_library(compiler: str, folder: Path, target: str = "native") -> bytes:
-    command = [compiler, *_FLAGS, f"-march={target}", str(SOURCE), "-o", str(folder / "kernels.so")]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    """The kernels take their sizes as arguments, so one build serves every model."""
+    (main := folder / "kernels.cpp").write_text("\n".join(registry.size_checks(Cpp)), encoding="utf-8")
+    sources = [word for code in registry.codes_in(Cpp) for word in ("-include", str(code.source))]
+    command = [compiler, *_FLAGS, f"-march={target}", "-I", str(Cpp.folder), *sources, str(main)]
+    done = subprocess.run(
+        [*command, "-o", str(folder / "kernels.so")], capture_output=True, text=True, errors="replace"
+    )
     if done.returncode:
         reason = next((line for line in done.stderr.splitlines() if "error" in line), done.stderr[-300:])
         raise RuntimeError(f"the compiler failed: {reason}")

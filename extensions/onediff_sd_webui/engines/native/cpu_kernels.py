@@ -1,4 +1,4 @@
-"""Gets the C++ kernels built, once for each machine, and loads them."""
+"""Gets the C++ kernels built and tried, once for each machine, and loads those that passed."""
 
 import base64
 import json
@@ -7,14 +7,16 @@ import sys
 
 import torch
 
-from ...kernels.cpp.library import library, openmp_entry
+from ...kernels import registry
+from ...kernels.cpp.launches import Cpp, openmp_entry
 from ...kernels.products import has_onednn
 from .. import toolchain
 from ..diagnosis import USE_ANOTHER_ENGINE, EngineFailure, Finding
 from ..libraries import open_library
-from ..workers.process import Worker
+from ..trials import verdicts_of
+from .kernel_trials import report_faults
 
-_PATIENCE = 300  # seconds
+WORKER = f"{__package__}.cpu_builder"
 
 
 def why_unsuited(_device: torch.device) -> Finding | None:
@@ -29,12 +31,14 @@ def build(device: torch.device) -> str:
     if obstacle := toolchain.why_no_kernels(device):
         raise EngineFailure(obstacle)
     request = {"threads": torch.get_num_threads(), "compiler": toolchain.cpp_compiler()}
-    worker = Worker(f"{__package__}.cpu_builder")
-    try:
-        return json.dumps(worker.ask(request, patience=_PATIENCE)[0])
-    finally:
-        worker.close()
+    built, verdicts = verdicts_of(WORKER, {**request, "modules": registry.declaring_modules()}, registry.trials_in(Cpp))
+    return json.dumps({**built, "verdicts": verdicts})
 
 
-def load(body: str, _device: torch.device) -> None:
-    library.loaded = open_library(base64.b64decode(json.loads(body)["library"]))
+def load(body: str, device: torch.device) -> None:
+    entry = json.loads(body)
+    library, verdicts = open_library(base64.b64decode(entry["library"])), entry["verdicts"]
+    for name, dtype in registry.DTYPES.items():
+        left_out = {kernel for kernel in registry.KERNELS if "fault" in verdicts.get(f"{kernel} {name}", ())}
+        registry.LOADED[device, dtype] = registry.Loaded(Cpp, library, left_out)
+    report_faults(verdicts, device)

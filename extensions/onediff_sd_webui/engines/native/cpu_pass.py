@@ -6,7 +6,13 @@ from torch import fx
 
 from ...graph.nodes import add_call, add_permute, bypass, calls, is_call, replace, spec
 from ...graph.ops import Op
-from ...kernels.cpp import ops as cpu_ops
+from ...kernels.cpp.launches import Cpp
+from ...kernels.declared.attention import native_attention
+from ...kernels.declared.convolution import native_conv
+from ...kernels.declared.linear import native_linear
+from ...kernels.declared.norm_table import native_norm_table, native_normalise
+from ...kernels.declared.tokens import Norm, joined_norms
+from ...passes.declared import use_patterns
 from ...passes.host_calls import can_read_at, fuse, insertion_point
 from ...passes.patterns import (
     added_to,
@@ -24,7 +30,8 @@ _TO_PIXELS, _TO_CHANNELS = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
 def use_cpp_kernels(graph: fx.Graph) -> None:
-    use_token_kernels(graph, is_cpu_fp32, cpu_ops.native_joined_norms, cpu_ops.native_joined_terms)
+    use_patterns(graph, Cpp)
+    use_token_kernels(graph)
     for node in calls(graph, "group_norm"):
         if is_cpu_fp32(node) and len(spec(node).shape) == 4:
             _group_norm(graph, node)
@@ -34,26 +41,29 @@ def use_cpp_kernels(graph: fx.Graph) -> None:
     for node in calls(graph, "mul"):
         linear = geglu_input(node)
         if is_call(linear, "linear") and is_plain_linear(linear):
-            fuse(node, cpu_ops.native_linear, *linear.args, True, None)
+            fuse(node, native_linear, *linear.args, True, None)
     for node in calls(graph, "linear"):
         if is_plain_linear(node):
-            _replace_with_its_sum(node, cpu_ops.native_linear, *node.args, False)
+            _replace_with_its_sum(node, native_linear, *node.args, False)
     for node in calls(graph, "layer_norm"):
-        x, shape, *rest = node.args
+        x, shape, weight, bias, eps = node.args
         if is_cpu_fp32(node) and len(shape) == 1:
-            replace(node, cpu_ops.native_layer_norm, x, *rest)
-    for node in calls(graph, "attention"):
-        if is_cpu_fp32(node) and is_plain_attention(node) and spec(node.args[0]).shape[:3] == spec(node).shape[:3]:
-            replace(node, cpu_ops.native_attention, *node.args[:3], node.args[5])
+            replace(node, joined_norms, (tuple(Norm(x, eps, True, weight, bias)),), -1)
+
+
+@native_attention.stands_for("attention")
+def _plain_attention(node: Any) -> tuple[Any, ...] | None:
+    is_plain = is_cpu_fp32(node) and is_plain_attention(node) and spec(node.args[0]).shape[:3] == spec(node).shape[:3]
+    return (*node.args[:3], node.args[5]) if is_plain else None
 
 
 def _group_norm(graph: fx.Graph, node: Any) -> None:
     batch, channels = spec(node).shape[:2]
     with graph.inserting_before(node):
-        table = add_call(graph, cpu_ops.native_norm_table, spec(node)._replace(shape=(batch, 3, channels)), *node.args)
+        table = add_call(graph, native_norm_table, spec(node)._replace(shape=(batch, 3, channels)), *node.args)
     silu = sole_user(node, "silu")
-    if not (silu and fuse(silu, cpu_ops.native_normalise, node.args[0], table, True)):
-        replace(node, cpu_ops.native_normalise, node.args[0], table, False)
+    if not (silu and fuse(silu, native_normalise, node.args[0], table, True)):
+        replace(node, native_normalise, node.args[0], table, False)
 
 
 def _replace_with_its_sum(node: Any, op: Op, *args: Any) -> None:
@@ -70,7 +80,7 @@ def _convolution(graph: fx.Graph, node: Any) -> None:
         small = doubled_image(node)
         takes_the_norm_in = is_call(x, "native_normalise") and can_read_at(node, x.args)
         x, table, then_silu = x.args if takes_the_norm_in else (small or x, None, False)
-        _replace_with_its_sum(node, cpu_ops.native_conv, x, weight, bias, padding, table, then_silu, small is not None)
+        _replace_with_its_sum(node, native_conv, x, weight, bias, padding, table, then_silu, small is not None)
     elif window == (1, 1) and padding == 0:
         _as_linear(graph, node)
 
@@ -85,6 +95,6 @@ def _as_linear(graph: fx.Graph, node: Any) -> None:
         matrix = add_call(graph, "reshape", spec(weight)._replace(shape=sides), weight, sides)
         pixels, added = (each and add_permute(graph, each, _TO_PIXELS) for each in (x, addend))
         result = spec(pixels)._replace(shape=(*spec(pixels).shape[:3], sides[0]))
-        matmul = add_call(graph, cpu_ops.native_linear, result, pixels, matrix, bias, False, added)
+        matmul = add_call(graph, native_linear, result, pixels, matrix, bias, False, added)
         image = add_permute(graph, matmul, _TO_CHANNELS)
     bypass(last, image)

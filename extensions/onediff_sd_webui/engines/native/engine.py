@@ -11,14 +11,15 @@ from ...cache import machine
 from ...cache.about import About, Subject
 from ...cache.graphs import Graphs
 from ...cache.store import make_key
+from ...kernels import registry
 from ...kernels.cuda.libraries import NvidiaError
-from ...kernels.cuda.nvrtc import DTYPES
+from ...kernels.registry import DTYPES
 from ...passes import Pass
 from ...reporting import notify, stats
 from .. import toolchain
 from ..base import Engine, Standing, Task
 from ..diagnosis import Finding, finding_for, is_out_of_memory, is_the_machines_fault
-from ..gpu_trials import NoRoom
+from ..trials import NoRoom
 from . import cpu_kernels, gpu_kernels
 from .cpu_pass import use_cpp_kernels
 from .gpu_pass import use_cuda_kernels
@@ -52,7 +53,7 @@ class Native(Engine):
         return [functools.partial(use_cuda_kernels, in_hosts_layout=_in_hosts_layout(task))]
 
     def key(self, task: Task) -> str:
-        return make_key(super().key(task), str(_in_hosts_layout(task)))
+        return make_key(super().key(task), registry.identity(), str(_in_hosts_layout(task)))
 
     def standing(self, task: Task) -> Standing:
         if _kernels_for(task.device).why_unsuited(task.device):
@@ -107,7 +108,7 @@ class Native(Engine):
         return is_fp32 and task.model_bytes >= SMALLEST_MODEL_FOR_AUTO and not self.why_not(task)
 
     def _kernels_key(self, device: torch.device) -> str:
-        return make_key(self.name, toolchain.identity(), machine.identity(device))
+        return make_key(self.name, registry.identity(), toolchain.identity(), machine.identity(device))
 
 
 def _in_hosts_layout(task: Task) -> list[torch.dtype]:

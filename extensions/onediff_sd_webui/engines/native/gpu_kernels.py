@@ -6,13 +6,15 @@ import json
 import torch
 
 from ...cache.measurements import winner
-from ...kernels.cuda import cards, driver, nvrtc
-from ...kernels.cuda.launches import LOADED, Loaded
-from ...reporting import notify
+from ...kernels import registry
+from ...kernels.cuda import cards, driver
+from ...kernels.cuda.launches import Cuda
+from ...kernels.registry import DTYPES, LOADED, Loaded
 from ..diagnosis import USE_ANOTHER_ENGINE, Finding
 from ..gpu_trials import try_each
-from .gpu_samples import CHANNELS_LAST, KERNELS, TRIED
+from .kernel_trials import report_faults
 
+CHANNELS_LAST = "channels_last"  # no kernel of ours, but it is tried and left out like one
 WORKER = f"{__package__}.gpu_builder"
 OLDEST_CHIP = 70
 
@@ -27,25 +29,23 @@ def why_unsuited(device: torch.device) -> Finding | None:
 
 def build(device: torch.device) -> str:
     """The body of a cache entry."""
-    names = [f"{kernel} {dtype}" for dtype in nvrtc.DTYPES for kernel in TRIED]
-    images, verdicts = try_each(WORKER, {}, names, device)
+    names = [*registry.trials_in(Cuda), *(f"{CHANNELS_LAST} {dtype}" for dtype in DTYPES)]
+    images, verdicts = try_each(WORKER, {"modules": registry.declaring_modules()}, names, device)
     return json.dumps({"images": images, "verdicts": verdicts})
 
 
 def load(body: str, device: torch.device) -> None:
-    entry, loaded, faults = json.loads(body), {}, []
-    for name, dtype in nvrtc.DTYPES.items():
-        verdicts = {kernel: entry["verdicts"][f"{kernel} {name}"] for kernel in TRIED}
-        left_out = {kernel for kernel, each in verdicts.items() if "fault" in each or winner("ours", each) != "ours"}
-        loaded[device, dtype] = Loaded(driver.Module(base64.b64decode(entry["images"][name]), device), left_out)
-        # Channels-last fails without a word, since an old card may have no convolution in bf16 at all.
-        faults += [f"{kernel} in {name} ({fault})" for kernel in KERNELS if (fault := verdicts[kernel].get("fault"))]
+    entry, loaded = json.loads(body), {}
+    verdicts = entry["verdicts"]
+    losers = [name.split() for name, each in verdicts.items() if "fault" in each or winner("ours", each) != "ours"]
+    for name, dtype in DTYPES.items():
+        module = driver.Module(base64.b64decode(entry["images"][name]), device)
+        loaded[device, dtype] = Loaded(Cuda, module, {kernel for kernel, where in losers if where == name})
     LOADED.update(loaded)
-    if faults:
-        notify(f"torch stands in for the kernels that failed their trial on this card: {', '.join(faults)}")
+    report_faults(verdicts, device)
 
 
 def where_channels_last_loses(device: torch.device) -> list[torch.dtype]:
     """Known once the kernels are loaded."""
-    loaded = {dtype: LOADED.get((device, dtype)) for dtype in nvrtc.DTYPES.values()}
+    loaded = {dtype: LOADED.get((device, dtype)) for dtype in DTYPES.values()}
     return [dtype for dtype, each in loaded.items() if each and CHANNELS_LAST in each.left_out]

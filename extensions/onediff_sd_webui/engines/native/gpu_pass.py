@@ -9,10 +9,12 @@ from torch import fx
 
 from ...graph.nodes import add_call, add_permute, bypass, calls, drop_unused, is_call, replace, spec
 from ...kernels.channels_last import to_channels_last
-from ...kernels.cuda import ops as cuda_ops
-from ...kernels.cuda.token_ops import cuda_joined_norms, cuda_joined_terms
-from ...kernels.tokens import TANH_GELU, Term
+from ...kernels.cuda.launches import Cuda
+from ...kernels.declared.group_norm import biased_group_norm, joined_group_norm
+from ...kernels.declared.rows import biased_sum, summed_layer_norm
+from ...kernels.declared.tokens import GELU, TANH_GELU, Term, joined_terms
 from ...kernels.upsampling import channels_last_folded_filters
+from ...passes.declared import use_patterns
 from ...passes.host_calls import can_read_at, fuse
 from ...passes.patterns import geglu_input, sole_user
 from ...passes.tokens import use_token_kernels
@@ -23,9 +25,10 @@ _GROUP_NORMS = ("group_norm", "wide_group_norm")
 
 def use_cuda_kernels(graph: fx.Graph, in_hosts_layout: Collection[torch.dtype] = ()) -> None:
     """`in_hosts_layout`: the dtypes whose images must not be turned channels-last."""
-    use_token_kernels(graph, _suits, cuda_joined_norms, cuda_joined_terms)
+    use_patterns(graph, Cuda)
+    use_token_kernels(graph)
     drop_unused(graph)
-    _rewrite_each(graph, _lone_gelu, "cuda_joined_terms")
+    _rewrite_each(graph, _lone_gelu, "joined_terms")
     # One layout for the whole graph, or a norm in fp32 would reorder what the convolutions around it leave alone.
     deciding = [*calls(graph, "conv2d", "upsampled_conv")] or calls(graph, *_GROUP_NORMS)
     if not any(spec(node).dtype in in_hosts_layout for node in deciding):
@@ -57,7 +60,7 @@ def _lone_gelu(_graph: fx.Graph, node: Any) -> None:
 
 def _sum(_graph: fx.Graph, node: Any) -> None:
     if spec(node.args[2]) == spec(node):
-        replace(node, cuda_ops.cuda_add_biased, *node.args)
+        replace(node, biased_sum, *node.args)
 
 
 def _channels_last(graph: fx.Graph, node: Any, position: int) -> None:
@@ -77,7 +80,7 @@ def _convolution(graph: fx.Graph, node: Any) -> None:
     if bias is not None:  # which cuDNN leaves to a pass of torch's, and a norm may take in
         with graph.inserting_before(node):
             plain = add_call(graph, "conv2d", spec(node), *node.args[:2], None, *steps)
-        replace(node, cuda_ops.cuda_add_biased, plain, bias, None)
+        replace(node, biased_sum, plain, bias, None)
 
 
 def _as_linear(graph: fx.Graph, node: Any) -> None:
@@ -110,14 +113,14 @@ def _group_norm(graph: fx.Graph, node: Any) -> None:
     silu = sole_user(node, "silu")
     norm.append(silu is not None)
     if _is_a_skips_join(x) and _can_take_in(node, x):
-        _with_second_result(node, silu or node, x, cuda_ops.cuda_joined_group_norm, *x.args[0], *norm)
+        _with_second_result(node, silu or node, x, joined_group_norm, *x.args[0], *norm)
         return
     adds_the_timestep = is_call(x, "add_biased") and spec(x.args[2]).shape == (*spec(x).shape[:2], 1, 1)
-    adds_only_a_bias = is_call(x, "cuda_add_biased") and x.args[2] is None
+    adds_only_a_bias = is_call(x, "biased_sum") and x.args[2] is None
     takes_the_sum_in = len(x.users) == 1 and (adds_the_timestep or adds_only_a_bias) and can_read_at(node, x.args)
     x, bias, shift = x.args if takes_the_sum_in else (x, None, None)
     with graph.inserting_before(node):  # and not before the SiLU, since the norm's weights may be released by then
-        normal = add_call(graph, cuda_ops.cuda_group_norm, spec(node), x, bias, shift, *norm)
+        normal = add_call(graph, biased_group_norm, spec(node), x, bias, shift, *norm)
     bypass(silu or node, normal)
 
 
@@ -134,9 +137,9 @@ def _layer_norm(graph: fx.Graph, node: Any) -> None:
         return
     is_sum = is_call(x, "add") and len(x.args) == 2 and not x.kwargs
     if is_sum and all(isinstance(each, fx.Node) and spec(each) == spec(x) for each in x.args) and _can_take_in(node, x):
-        _with_second_result(node, node, x, cuda_ops.cuda_layer_norm, *x.args, *norm)
+        _with_second_result(node, node, x, summed_layer_norm, *x.args, *norm)
     else:
-        _with_second_result(node, node, None, cuda_ops.cuda_layer_norm, x, None, *norm)
+        _with_second_result(node, node, None, summed_layer_norm, x, None, *norm)
 
 
 def _can_take_in(node: fx.Node, value: fx.Node) -> bool:
@@ -159,5 +162,6 @@ def _with_second_result(before: fx.Node, first: fx.Node, second: fx.Node | None,
 
 
 def _geglu(_graph: fx.Graph, node: Any) -> None:
-    if (whole := geglu_input(node)) is not None:
-        fuse(node, cuda_ops.cuda_geglu, whole)
+    if geglu_input(node) is not None:
+        value, activated = node.args
+        fuse(node, joined_terms, (tuple(Term(activated.args[0], GELU, value)),), -1)

@@ -1,4 +1,4 @@
-// GroupNorm for channels-last images, as a table that a convolution can apply while it reads, and LayerNorm.
+// GroupNorm for channels-last images, as a table that a convolution can apply while it reads.
 #pragma once
 
 #include "team.h"
@@ -93,37 +93,6 @@ extern "C" Size normalise(const Team& team, const Normalise& job) {
     for (Size row = task * ROWS_PER_TASK; row < smaller(rows, (task + 1) * ROWS_PER_TASK); row++) {
       const float* table = job.table + row / job.pixels * 3 * channels;
       normalise_pixel(job.out + row * channels, job.x + row * channels, table, channels, channels, job.then_silu);
-    }
-  });
-}
-
-struct LayerNorm {
-  float* out;
-  const float* x;
-  const float* weight;  // or null
-  const float* bias;    // or null
-  Size rows, width;
-  double eps;
-};
-
-extern "C" Size layer_norm(const Team& team, const LayerNorm& job) {
-  Size width = job.width, whole = width / LANES * LANES;
-  return team.run(parts(job.rows, ROWS_PER_TASK), 0, [&](Size task, float*) {
-    for (Size row = task * ROWS_PER_TASK; row < smaller(job.rows, (task + 1) * ROWS_PER_TASK); row++) {
-      const float* x = job.x + row * width;
-      Vector sums{}, squares{};
-      for (Size c = 0; c < width; c += LANES) sums += load(x + c, width - c);
-      float mean = sum_of(sums) / width;
-      for (Size c = 0; c < whole; c += LANES) squares += (load(x + c) - mean) * (load(x + c) - mean);
-      float spread = sum_of(squares);
-      for (Size c = whole; c < width; c++) spread += (x[c] - mean) * (x[c] - mean);
-      float scale = 1 / __builtin_sqrtf(spread / width + float(job.eps));
-      for (Size c = 0; c < width; c += LANES) {
-        Vector value = (load(x + c, width - c) - mean) * scale;
-        if (job.weight) value *= load(job.weight + c, width - c);
-        if (job.bias) value += load(job.bias + c, width - c);
-        store(job.out + row * width + c, value, width - c);
-      }
     }
   });
 }

@@ -1,4 +1,4 @@
-// The work between a transformer's matmuls. `kernels/tokens.py` says what each computes.
+// The work between a transformer's matmuls. `declared/tokens.py` says what each computes.
 #pragma once
 
 #include "team.h"
@@ -69,6 +69,8 @@ extern "C" Size norm_rows(const Team& team, const Norm& job) {
   });
 }
 
+enum { NO_ACTIVATION, SILU, TANH_GELU, GELU };
+
 struct Term {
   Extent extent;
   Rows out, x, factor, addend;
@@ -85,7 +87,7 @@ extern "C" Size term_rows(const Team& team, const Term& job) {
     float *out = at(job.out), *x = at(job.x), *factor = at(job.factor), *addend = at(job.addend);
     for (Size c = 0, left = job.extent.width; left > 0; c += LANES, left -= LANES) {
       Vector value = load(x + c, left);
-      if (job.activation) value = job.activation == 1 ? silu(value) : tanh_gelu(value);
+      if (job.activation) value = job.activation == SILU ? silu(value) : job.activation == GELU ? gelu(value) : tanh_gelu(value);
       if (factor) value *= load(factor + c, left);
       if (addend) value += load(addend + c, left);
       store(out + c, value, left);

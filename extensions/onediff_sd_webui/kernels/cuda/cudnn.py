@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .launches import require, require_tensor_core_operands
+from ..registry import require
+from .launches import require_tensor_core_operands
 from .libraries import Library, current_stream, file_of
 
 PROTOTYPES = {

@@ -1,19 +1,21 @@
 // The digests of several weights in one launch. A warp sums one row of 4 kB, and `blockIdx.y` picks the weight.
 
-constexpr int DIGEST_ROW = 1024, MOST_WEIGHTS = 64;
+constexpr int DIGEST_ROW = 1024;
 
 struct alignas(16) Words {
   int at[4];
 };
 
+struct Digested {
+  Size first_sum;
+  const int* words;
+  Size length;
+};
+
 struct Digests {
   Size* sums;
   const int* factors;  // [DIGEST_ROW]
-  struct {
-    Size first_sum;
-    const int* words;
-    Size length;
-  } weights[MOST_WEIGHTS];
+  Digested weights[64];
 };
 
 KERNEL(ROW_THREADS) digest(Digests job) {

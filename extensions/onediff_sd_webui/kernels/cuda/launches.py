@@ -1,20 +1,20 @@
-"""The kernels that are loaded, and the checks before each launch. One bad address would end the host's CUDA context."""
+"""Kernels in CUDA, and the checks before each launch. One bad address would end the host's CUDA context."""
 
-import functools
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from ...capture.canonical import tensors_in
-from ...graph.ops import Kind, Op, define
-from ..fields import Field
-from ..plans import planned
+from ..fields import Field, Fields
+from ..registry import Code, require
 from ..tracing import Launch, current_trace
 from .driver import Sides
 
 ALIGNMENT = 16  # bytes
+PACK, WARP, ROW_THREADS = 8, 32, 128  # as in `values.cu`
+WARPS = (WARP, ROW_THREADS // WARP)
 _LARGEST_GRID = (2**31 - 1, 65535)
 
 
@@ -24,21 +24,8 @@ class Launcher(Protocol):
     def bind(self, name: str, grid: Sides, block: Sides) -> Launch: ...
 
 
-class Loaded(NamedTuple):
-    module: Launcher
-    left_out: Collection[str] = ()  # the ops that failed their trial
-
-
-LOADED: dict[tuple[torch.device, torch.dtype], Loaded] = {}
-
-
-class Unsuited(Exception):
-    """The kernel cannot take these arguments, so torch answers."""
-
-
-def require(condition: object) -> None:
-    if not condition:
-        raise Unsuited
+def parts_of(whole: int, part: int) -> int:
+    return -(-whole // part)
 
 
 def require_tensor_core_operands(fit_together: bool, first: Tensor, *others: Tensor | None) -> None:
@@ -49,17 +36,13 @@ def require_tensor_core_operands(fit_together: bool, first: Tensor, *others: Ten
         require(each.data_ptr() % ALIGNMENT == 0 and each.shape[-1] * each.element_size() % ALIGNMENT == 0)
 
 
-class Launches:
+class CudaLaunches:
     """Those of one call of an op. All its values have the dtype and the device of `first`."""
 
-    def __init__(self, op: str, first: Tensor) -> None:
-        loaded = LOADED.get(key := (first.device, first.dtype))
+    def __init__(self, module: Launcher, code: Code, first: Tensor) -> None:
         if trace := current_trace():
-            trace.depends_on(functools.partial(LOADED.get, key), loaded)
             trace.alignment = ALIGNMENT
-        if loaded is None or op in loaded.left_out:
-            raise Unsuited
-        self._module, self._first = loaded.module, first
+        self._module, self._structs, self._first = module, code.structs, first
 
     def operand(self, x: Tensor | None, *shape: int) -> Tensor | None:
         """Dense, and with the shape that the kernel is told."""
@@ -69,29 +52,19 @@ class Launches:
         require(x.shape == shape and x.numel() and (x.dtype, x.device) == (self._first.dtype, self._first.device))
         return x
 
-    def __call__(self, kernel: str, grid: Sides, block: Sides, *fields: Field) -> None:
+    def pixels(self, x: Tensor | None, batch: int, channels: int, *sides: int) -> Tensor | None:
+        """For an image of this NCHW shape."""
+        require(len(sides) == 2 and channels % PACK == 0 and (x is None or x.dim() == 4))
+        return None if x is None else self.operand(x.permute(0, 2, 3, 1), batch, *sides, channels)
+
+    def __call__(self, entry: str, grid: Sides, block: Sides, /, **given: Fields) -> None:
+        fields = self._structs[entry].in_order(given)
         require(all(0 < side <= most for side, most in zip(grid, _LARGEST_GRID, strict=True)))
         require(all(each.data_ptr() % ALIGNMENT == 0 for each in fields if isinstance(each, Tensor)))
-        self._module.launch(kernel, grid, block, fields)
+        self._module.launch(entry, grid, block, fields)
         if trace := current_trace():
-            trace.note_launch(self._module.bind(kernel, grid, block), fields)
+            trace.note_launch(self._module.bind(entry, grid, block), fields)
 
 
-ON_TORCH: dict[str, Callable[..., Any]] = {}  # what each op falls back on
-
-
-def cuda_op(on_torch: Callable[..., Any]) -> Callable[[Callable[..., Any]], Op]:
-    """For a function that takes its `Launches` and then the arguments of `on_torch`."""
-
-    def add(on_kernels: Callable[..., Any]) -> Op:
-        @functools.wraps(on_kernels)
-        def op(*arguments: Any) -> Any:
-            try:
-                return on_kernels(Launches(op.__name__, next(tensors_in(arguments))), *arguments)
-            except Unsuited:
-                return on_torch(*arguments)
-
-        ON_TORCH[op.__name__] = on_torch
-        return planned(define(Kind.COMPUTE, allocates=getattr(on_torch, "allocates", False))(op))
-
-    return add
+class Cuda(Code):
+    launches, folder = CudaLaunches, Path(__file__).parent

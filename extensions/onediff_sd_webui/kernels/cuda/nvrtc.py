@@ -4,8 +4,8 @@ import contextlib
 import ctypes
 from pathlib import Path
 
-import torch
-
+from ..registry import codes_in, size_checks
+from .launches import Cuda
 from .libraries import Library, NvidiaError, cuda_major, file_of, files_of
 
 PROTOTYPES = {
@@ -17,13 +17,11 @@ PROTOTYPES = {
     "nvrtcDestroyProgram": "p",
     **{f"nvrtcGet{what}{size}": "pp" for what in ("CUBIN", "PTX", "ProgramLog") for size in ("", "Size")},
 }
-DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
-_FILES = ("values.cu", "group_norm.cu", "rows.cu", "tokens.cu", "digest.cu")
 
 
 def source(dtype: str) -> str:
-    texts = (Path(__file__).with_name(name).read_text(encoding="utf-8") for name in _FILES)
-    return "\n".join([f"#define {dtype.upper()}", *texts])
+    shared = (Cuda.folder / "values.cu").read_text(encoding="utf-8")
+    return "\n".join([f"#define {dtype.upper()}", shared, *(each.text for each in codes_in(Cuda)), *size_checks(Cuda)])
 
 
 class Compiler:

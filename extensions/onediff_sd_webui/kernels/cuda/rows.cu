@@ -1,6 +1,6 @@
 // Kernels for rows: a transformer's tokens, or the pixels of a channels-last image.
 
-constexpr int ROW_THREADS = 128, MOST_PACKS_PER_LANE = 8;
+constexpr int MOST_PACKS_PER_LANE = 8;
 
 struct LayerNorm {
   Stored *out, *total;  // [rows][width]. The second gets x + addend; it is null if the addend is.
@@ -35,23 +35,6 @@ KERNEL(ROW_THREADS) layer_norm(LayerNorm job) {
   }
 }
 
-INLINE Size first_element() { return ((Size)blockIdx.x * blockDim.x + threadIdx.x) * PACK; }
-
-struct Geglu {
-  Stored* out;      // [rows][width]
-  const Stored* x;  // [rows][2 * width]: the values, and then their gates
-  Size elements, width;
-};
-
-KERNEL(ROW_THREADS) geglu(Geglu job) {
-  Size at = first_element();
-  if (at >= job.elements) return;
-  const Stored* from = job.x + at + at / job.width * job.width;
-  Values values = load(from), gates = load(from + job.width);
-  EACH(i) values.at[i] *= 0.5f * gates.at[i] * (1 + erff(gates.at[i] * 0.70710678f));
-  store(job.out + at, narrowed(values));
-}
-
 struct Sum {
   Stored* out;                      // [rows][width]
   const Stored *x, *bias, *addend;  // the last may be null
@@ -59,7 +42,7 @@ struct Sum {
 };
 
 KERNEL(ROW_THREADS) add_biased(Sum job) {
-  Size at = first_element();
+  Size at = ((Size)blockIdx.x * blockDim.x + threadIdx.x) * PACK;
   if (at >= job.elements) return;
   store(job.out + at, narrowed(load(job.x + at) + load(job.bias + at % job.width) + load_or_zeros(job.addend, at)));
 }

@@ -1,4 +1,4 @@
-// The work between a transformer's matmuls. `kernels/tokens.py` says what each computes.
+// The work between a transformer's matmuls. `declared/tokens.py` says what each computes.
 
 constexpr int TOKEN_THREADS = 256, MOST_PACKS_PER_THREAD = 4;
 
@@ -109,6 +109,8 @@ KERNEL(TOKEN_THREADS) norm_rows(NormRows job) {
   }
 }
 
+enum { NO_ACTIVATION, SILU, TANH_GELU, GELU };
+
 struct TermRows {
   Extent extent;
   Rows out, x, factor, addend;
@@ -121,8 +123,9 @@ KERNEL(TOKEN_THREADS) term_rows(TermRows job) {
   Spot spot = spot_of(row, job.extent);
   int column = pack % packs * PACK;
   Values values = load(job.x, spot, column);
-  if (job.activation) EACH(i) {
-    float x = values.at[i], steep = job.activation == 1 ? x : 1.59576912f * x * (1 + 0.044715f * x * x);
+  if (job.activation == GELU) EACH(i) values.at[i] *= 0.5f * (1 + erff(values.at[i] * 0.70710678f));
+  else if (job.activation) EACH(i) {
+    float x = values.at[i], steep = job.activation == SILU ? x : 1.59576912f * x * (1 + 0.044715f * x * x);
     values.at[i] = __fdividef(x, 1 + __expf(-steep));
   }
   store(job.out, spot, column, affine(values, job.factor, 0, job.addend, spot, column));

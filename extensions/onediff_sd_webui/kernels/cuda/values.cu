@@ -9,7 +9,7 @@ typedef long long Size;
 #define ROLLED _Pragma("unroll 1")
 #define EACH(i) UNROLLED for (int i = 0; i < PACK; i++)
 
-constexpr int PACK = 8, WARP = 32;
+constexpr int PACK = 8, WARP = 32, ROW_THREADS = 128;
 
 #if defined(FLOAT32)
 typedef float Stored;

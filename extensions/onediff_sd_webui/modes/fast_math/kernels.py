@@ -10,11 +10,11 @@ from torch.nn import functional
 
 from ...cache import machine
 from ...graph.ops import Kind, define
-from ...kernels.cpp import ops as cpu_ops
 from ...kernels.cuda import cublas, cudnn
-from ...kernels.cuda.launches import Unsuited
 from ...kernels.cuda.libraries import NvidiaError
+from ...kernels.declared.linear import has_bf16, native_linear
 from ...kernels.projections import merged_linear
+from ...kernels.registry import Unsuited
 from ...kernels.upsampling import upsampled_conv
 
 MATMULS, CONVOLUTIONS = "products", "convolutions"  # as cache entries spell them
@@ -51,8 +51,8 @@ def fast_upsampled_conv(*arguments: Any) -> Any:
 
 @define(Kind.PRODUCT)
 def fast_native_linear(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, addend: Tensor | None) -> Any:
-    if cpu_ops.has_bf16() and "amx_bf16" not in machine.cpu_features():  # whose matrix units only torch uses
-        return cpu_ops.native_linear(x, weight, bias, gated, addend, True)
+    if has_bf16() and "amx_bf16" not in machine.cpu_features():  # whose matrix units only torch uses
+        return native_linear(x, weight, bias, gated, addend, True)
     out = fast_linear(x, weight, bias)
     if gated:
         value, gate = out.chunk(2, -1)

@@ -11,7 +11,7 @@ from ...cache import machine
 from ...cache.about import About, Subject
 from ...cache.measurements import LEAST_GAIN, Measurements, Times
 from ...cache.store import make_key
-from ...engines import gpu_trials
+from ...engines import gpu_trials, trials
 from ...engines.diagnosis import EngineFailure
 from ...engines.registry import AUTO
 from ...engines.workers.wire import Message, Progress
@@ -93,7 +93,7 @@ def handle(message: Message, _blocks: list[bytearray], _report: Progress) -> tup
         return {}, []
     for is_typical in (False, True):
         ours, theirs = _ways(message["try"], is_typical, device)
-        if fault := gpu_trials.check(ours, theirs(), _LARGEST_ERROR):
+        if fault := trials.check(ours, theirs(), _LARGEST_ERROR):
             return {"fault": fault}, []
     return gpu_trials.race(ours, theirs, device), []
 

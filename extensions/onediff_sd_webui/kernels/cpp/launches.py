@@ -1,4 +1,4 @@
-"""Calls the compiled C++ kernels."""
+"""Kernels in C++: the checks before each call, and the team of threads that it gets."""
 
 import contextlib
 import ctypes
@@ -10,9 +10,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..fields import Field, packed
+from ..fields import Fields, packed
+from ..registry import Code, require
 from ..scratch import idle_teams, is_pooled, pool
 from ..tracing import Launch, current_trace
+
+FP32 = (torch.float32,)
 
 
 @functools.cache
@@ -25,22 +28,41 @@ def openmp_entry() -> int | None:
         return None
 
 
-class CppLibrary:
-    def __init__(self) -> None:
-        self.loaded: ctypes.CDLL | None = None
+class CppLaunches:
+    """Those of one call of an op. Every size that a kernel is told is that of the memory that it is given."""
 
-    def run(self, name: str, *fields: Field) -> None:
-        """`fields` are those of the kernel's struct, in order."""
-        if (loaded := self.loaded) is None:
-            raise RuntimeError("the native kernels are not loaded")
-        kernel = getattr(loaded, name)
-        kernel.restype = ctypes.c_int64
-        launch = _launcher(kernel)
+    def __init__(self, library: ctypes.CDLL, code: Code, _first: Tensor) -> None:
+        self._library, self._structs = library, code.structs
+
+    def strided(self, x: Tensor, *shape: int) -> Tensor:
+        require(x.dtype == torch.float32 and x.is_cpu and x.numel())
+        return x.expand(shape)
+
+    def dense(self, x: Tensor | None, *shape: int) -> Tensor | None:
+        return None if x is None else self.strided(x, *shape).contiguous()
+
+    def pixels(self, x: Tensor | None, *shape: int) -> Tensor | None:
+        """For an image of this NCHW shape."""
+        return None if x is None else self.strided(x, *shape).permute(0, 2, 3, 1).contiguous()
+
+    def result(self, *shape: int) -> Tensor:
+        """An fp32 tensor with any contents."""
+        if is_pooled(math.prod(shape)) and (trace := current_trace()):
+            return trace.allocate(lambda: pool.empty(*shape))
+        return pool.empty(*shape)
+
+    def __call__(self, entry: str, /, **given: Fields) -> None:
+        fields, function = self._structs[entry].in_order(given), getattr(self._library, entry)
+        function.restype = ctypes.c_int64
+        launch = _launcher(function)
         if trace := current_trace():
-            trace.depends_on(functools.partial(getattr, self, "loaded"), loaded)
             trace.note_launch(launch, fields)
         with trace.paused() if trace else contextlib.nullcontext():
             launch(packed(*fields))
+
+
+class Cpp(Code):
+    launches, folder = CppLaunches, Path(__file__).parent
 
 
 class _Team:
@@ -64,13 +86,3 @@ def _launcher(kernel: Callable[[bytes, bytes], int]) -> Launch:
         idle_teams.append(team)
 
     return launch
-
-
-def new_result(*shape: int) -> Tensor:
-    """An fp32 tensor with any contents."""
-    if is_pooled(math.prod(shape)) and (trace := current_trace()):
-        return trace.allocate(lambda: pool.empty(*shape))
-    return pool.empty(*shape)
-
-
-library = CppLibrary()

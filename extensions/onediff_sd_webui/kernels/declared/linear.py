@@ -1,0 +1,55 @@
+"""A linear layer on a CPU, with its GEGLU or its residual."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ...graph.ops import Kind
+from ..cpp.launches import FP32, Cpp, CppLaunches
+from ..registry import LOADED, kernel
+from ..samples import Sampler
+
+
+def _in_cpp(
+    launch: CppLaunches,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    gated: bool,
+    addend: Tensor | None,
+    in_bf16: bool = False,
+) -> Tensor:
+    *rows, depth = x.shape
+    width = len(weight) // (1 + gated)
+    out = launch.result(*rows, width)
+    given = dict(x=launch.dense(x, *x.shape), weight=launch.dense(weight, len(weight), depth))
+    given.update(bias=launch.dense(bias, len(weight)), addend=launch.dense(addend, *out.shape))
+    launch("linear", out=out, **given, rows=math.prod(rows), width=width, depth=depth, gated=gated, in_bf16=in_bf16)
+    return out
+
+
+def _samples(make: Sampler) -> list[tuple[Any, ...]]:
+    weight, bias = make(2 * make.channels, make.channels) * make.channels**-0.5, make(2 * make.channels)
+    return [(make.tokens(), weight, bias, True, make.tokens()), (make.tokens(), weight, None, False, None)]
+
+
+@kernel(_samples, Cpp("linear.h", _in_cpp, FP32), kind=Kind.PRODUCT)
+def native_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, addend: Tensor | None, _in_bf16: bool = False
+) -> Tensor:
+    """If `gated`, the first half of the result times the GELU of the second."""
+    result = functional.linear(x, weight, bias)
+    if gated:
+        value, gate = result.chunk(2, -1)
+        result = value * functional.gelu(gate)
+    return result if addend is None else result + addend
+
+
+def has_bf16() -> bool:
+    """Whether `native_linear` was compiled with it."""
+    loaded = LOADED.get((torch.device("cpu"), torch.float32))
+    is_there = loaded is not None and loaded.language is Cpp and native_linear.name not in loaded.left_out
+    return is_there and bool(loaded.module.has_bf16())  # type: ignore[union-attr]
