@@ -25,7 +25,7 @@ class Module(cuda_emulator.Module):
             raise torch.cuda.OutOfMemoryError("CUDA out of memory")
         super().launch(name, grid, block, fields)
         if fault == "is wrong":
-            next(each for each in fields if each is not None).mul_(1.02)
+            next(each for each in fields if torch.is_tensor(each)).mul_(1.02)
 
 
 cuda_emulator.install(folder, setattr)

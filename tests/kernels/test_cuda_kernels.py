@@ -255,17 +255,18 @@ def test_what_a_kernel_cannot_take_goes_to_torch(card, monkeypatch):
 
 
 def test_a_plan_launches_only_on_aligned_addresses_and_on_the_kernels_that_are_loaded(card, monkeypatch):
-    call, values, launched = PlannedCall(geglu), torch.randn(100), card[torch.float32].launched
+    call, values, launched = PlannedCall(biased_sum), torch.randn(100), card[torch.float32].launched
+    x = image(torch.float32, 1, 64, 2, 2)
 
     def launches_for(start):
         launched.clear()
-        x = values[start : start + 64].view(2, 32)
-        assert error(call.run(x), exact_geglu(x)) < 1e-6
+        bias = values[start : start + 64]
+        assert error(call.run(x, bias, None), x + bias.view(-1, 1, 1)) < 1e-6
         return len(launched)
 
     assert [launches_for(start) for start in (0, 4, 5, 9, 8)] == [1, 1, 0, 0, 1]
     with monkeypatch.context() as patch:
-        patch.setitem(LOADED, (CPU, torch.float32), Loaded(Cuda, card[torch.float32], left_out={"joined_terms"}))
+        patch.setitem(LOADED, (CPU, torch.float32), Loaded(Cuda, card[torch.float32], left_out={"biased_sum"}))
         assert launches_for(0) == 0
     assert launches_for(0) == 1
 

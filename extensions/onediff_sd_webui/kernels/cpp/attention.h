@@ -20,7 +20,7 @@ struct Attention {
   double scale;
 };
 
-constexpr Size MOST_KEYS = 84;  // their scores stay in the first cache
+constexpr Size MOST_KEYS = LANES == 16 ? 84 : 168;  // their scores stay in the first cache
 
 // Turns scores into weights, and shrinks what was summed under a smaller maximum.
 static __attribute__((noinline)) void soften(float* scores, Size keys, float* sums, Size value_size, float* maxima,
@@ -46,13 +46,18 @@ static __attribute__((noinline)) void soften(float* scores, Size keys, float* su
 
 // Weighs scores against the maxima so far, in one pass. That is as exact, unless a score is far above its maximum.
 struct Weighed {
+  // In a loop, the compiler would keep what `finish` needs in the registers that the sums need.
+  static constexpr bool ONE_TILE_TO_A_CALL = true;
+
   float* weights;
   const float* maxima;
   float* totals;  // of these weights alone
 
   METHOD Vector start(Size, int v) const { return -load(maxima + v * LANES); }
 
-  METHOD void fetch(const Factors&, Size, int, Size) const {}
+  METHOD void fetch(const Factors& factors, Size row, int height, Size step) const {
+    InOrder{}.fetch(factors, row, height, step);
+  }
 
   template <int HEIGHT>
   METHOD void finish(Size row, const Vector (&held)[HEIGHT][VECTORS]) const {
@@ -102,11 +107,11 @@ static void write_attended(float* to, Size stride, Size queries, const float* su
 
 extern "C" Size attention(const Team& team, const Attention& job) {
   Size key_size = job.key_size, value_size = job.value_size, key_block = block_of(job.keys, MOST_KEYS, ROWS);
-  Size value_stride = value_size | 16;  // columns are read from it, and a power of two would put them in one set
+  Size value_stride = rounded_up(key_block, LANES);
   Size state_size = (key_size + value_size + 2) * PANEL, panels = parts(job.queries, PANEL);
-  Size most_panels = smaller(64 * 1024 / state_size, panels * job.batch * job.heads / (4 * team.threads));
+  Size most_panels = smaller(floats_in_second_cache() / 4 / state_size, panels * job.batch * job.heads / (4 * team.threads));
   Size panel_block = block_of(panels, larger(2, most_panels), 1), blocks = parts(panels, panel_block);
-  Size scratch = panel_block * state_size + key_block * (PANEL + key_size + value_stride);
+  Size scratch = panel_block * state_size + key_block * (PANEL + key_size) + value_size * value_stride;
 
   return team.run(job.batch * job.heads * blocks, scratch, [&](Size task, float* states) {
     float *scores = states + panel_block * state_size, *keys = scores + key_block * PANEL;
@@ -133,17 +138,20 @@ extern "C" Size attention(const Team& team, const Attention& job) {
     for (Size start = 0; start < job.keys; start += key_block) {
       Size length = smaller(key_block, job.keys - start), following = smaller(key_block, job.keys - start - length);
       gather_rows(keys, key_size, job.k.at(image, head, start), job.k.token_stride, length, key_size);
-      gather_rows(values, value_stride, job.v.at(image, head, start), job.v.token_stride, length, value_size);
+      for (Size key = 0; key < length; key += LANES) {
+        const float* rows = job.v.at(image, head, start + key);
+        pack_transposed(values + key, value_stride, rows, job.v.token_stride, length - key, value_size);
+      }
       Upcoming next_keys{job.k.at(image, head, start + length), job.k.token_stride, following, key_size + 15};
       Upcoming next_values{job.v.at(image, head, start + length), job.v.token_stride, following, value_size + 15};
       for (Size panel = 0; panel < count; panel++) {
         State state = state_of(panel);
-        Factors similarity{keys, key_size, 1, state.queries, key_size};
+        Factors similarity{keys, key_size, state.queries, key_size};
         if (start == 0 || !weigh(scores, similarity, length, state.maxima, state.totals, next_keys)) {
-          multiply(Stored{scores, false}, similarity, length, next_keys);
+          multiply(InOrder{{scores, false}}, similarity, length, next_keys);
           soften(scores, length, state.sums, value_size, state.maxima, state.totals);
         }
-        multiply(Stored{state.sums, true}, {values, 1, value_stride, scores, length}, value_size, next_values);
+        multiply(InOrder{{state.sums, true}}, {values, value_stride, scores, length}, value_size, next_values);
       }
     }
     for (Size panel = 0; panel < count; panel++) {

@@ -187,7 +187,7 @@ struct Winograd : Convolution {
                       smaller(PANEL, outputs - next_output), 9 * smaller(depth_block, inputs - next_channel)};
         const float* planes = points + channel / depth_block * 36 * points_plane;
         for (int point = 0; point < 36; point++) {
-          Factors factors{planes + point * points_plane, depth_block, 1, weights + point * weights_plane, depth};
+          Factors factors{planes + point * points_plane, depth_block, weights + point * weights_plane, depth};
           if (!vanishes(point)) multiply(StreamedSums{{sums + point * sums_plane, channel > 0}}, factors, count, next);
         }
       }

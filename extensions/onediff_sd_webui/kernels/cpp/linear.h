@@ -13,50 +13,63 @@ struct Linear {
   Size rows, width, depth, gated, in_bf16;
 };
 
-constexpr Size PACKED_FLOATS = LANES == 16 ? 104 * 1024 : 52 * 1024;  // under half of such a core's second cache
-constexpr Size LONGEST_DEPTH = 1280, TALLEST_BLOCK = 1024;
+// A tile's rows stay in the first cache while it goes through the panels.
+constexpr Size LONGEST_DEPTH = LANES == 16 ? 1280 : 320, TALLEST_BLOCK = LANES == 16 ? 1024 : 512;
 
-// A packed panel is too deep for the first cache.
+// Each block of the depth is summed from zero and then added, which keeps more digits than one long sum.
 struct DeepSums : Stored {
+  METHOD Vector start(Size, int) const { return Vector{}; }
+
+  // The packed panels lie in the second cache.
   METHOD void fetch(const Factors& factors, Size, int, Size step) const {
     UNROLLED for (int at = 0; at < 2 * PANEL; at += 16) __builtin_prefetch(factors.panel + (step + 4) * PANEL + at);
   }
+
+  template <int HEIGHT>
+  METHOD void finish(Size row, Vector (&held)[HEIGHT][VECTORS]) const {
+    if (adds) UNROLLED for (int i = 0; i < HEIGHT; i++)
+      UNROLLED for (int v = 0; v < VECTORS; v++) held[i][v] += Stored::start(row + i, v);
+    Stored::finish(row, held);
+  }
 };
 
-static void finish_linear(const Linear& job, const float* sums, Size row, Size rows, Size column, bool is_first) {
-  const float* addend = is_first ? job.addend : job.out;
+static void finish_linear(const Linear& job, const float* sums, Size row, Size rows, Size column) {
   for (int v = 0; v < (job.gated ? VECTORS / 2 : VECTORS); v++, column += LANES) {
     Size count = job.width - column;
-    Vector bias = job.bias && is_first ? load(job.bias + column, count) : Vector{};
+    Vector bias = job.bias ? load(job.bias + column, count) : Vector{};
     Vector gate_bias = job.bias && job.gated ? load(job.bias + job.width + column, count) : Vector{};
     for (Size i = 0; i < rows; i++) {
       Size at = (row + i) * job.width + column;
       Vector value = load(sums + i * PANEL + v * LANES) + bias;
       if (job.gated) value *= gelu(load(sums + i * PANEL + PANEL / 2 + v * LANES) + gate_bias);
-      if (addend) value += load(addend + at, count);
+      if (job.addend) value += load(job.addend + at, count);
       store(job.out + at, value, count);
     }
   }
 }
 
-// Depths count floats, and `words` what they take once packed.
+// Depths count floats, and `words` what they take once packed. Only `LONGEST_DEPTH` shapes the sums, so neither the
+// size of the cache nor the number of threads changes a bit of the result.
 template <bool IN_PAIRS>
 static Size run_linear(const Team& team, const Linear& job) {
   constexpr Size PER_WORD = IN_PAIRS ? 2 : 1;
   Size panel_width = job.gated ? PANEL / 2 : PANEL;
-  Size depth_block = job.gated ? job.depth : block_of(job.depth, PER_WORD * LONGEST_DEPTH, PER_WORD * LANES);
+  Size depth_block = block_of(job.depth, PER_WORD * LONGEST_DEPTH, PER_WORD * LANES);
   Size most_words = rounded_up(parts(depth_block, PER_WORD), LANES);
   Size row_block = block_of(job.rows, TALLEST_BLOCK, ROWS), row_blocks = parts(job.rows, row_block);
-  Size panels = parts(job.width, panel_width);
-  Size most_panels = smaller(PACKED_FLOATS / (PANEL * most_words), panels * row_blocks / (4 * team.threads));
+  Size panels = parts(job.width, panel_width), room = floats_in_second_cache() * 2 / 5;
+  Size most_panels = smaller(room / (PANEL * most_words), panels * row_blocks / (4 * team.threads));
   Size panel_block = block_of(panels, larger(1, most_panels), 1), panel_blocks = parts(panels, panel_block);
+  Size packed_size = (panel_block * PANEL + LANES) * most_words;
+  Size unfinished_size = (depth_block < job.depth ? row_block : ROWS) * panel_block * PANEL;
 
-  return team.run(row_blocks * panel_blocks, (panel_block * PANEL + LANES) * most_words, [&](Size task, float* packed) {
+  return team.run(row_blocks * panel_blocks, packed_size + unfinished_size, [&](Size task, float* packed) {
     Size first_row = task / panel_blocks * row_block, last_row = smaller(job.rows, first_row + row_block);
     Size first_panel = task % panel_blocks * panel_block, count = smaller(panel_block, panels - first_panel);
+    Size first_column = first_panel * panel_width, columns = smaller(count * panel_width, job.width - first_column);
     for (Size start = 0; start < job.depth; start += depth_block) {
       Size depth = smaller(depth_block, job.depth - start), words = parts(depth, PER_WORD);
-      Size stride = IN_PAIRS ? most_words : job.depth;
+      Size stride = IN_PAIRS ? most_words : job.depth, following = smaller(depth_block, job.depth - start - depth);
       auto as_words = [&](const float* from, Size rows) {
         float* pairs = packed + panel_block * PANEL * most_words;
         if constexpr (IN_PAIRS) pair_rows(pairs, stride, from, job.depth, rows, depth);
@@ -64,26 +77,33 @@ static Size run_linear(const Team& team, const Linear& job) {
       };
       for (Size panel = 0; panel < count; panel++)
         for (Size lane = 0; lane < PANEL; lane += LANES) {
-          Size column = (first_panel + panel) * panel_width + lane % panel_width;
+          Size column = first_column + panel * panel_width + lane % panel_width;
           Size rows = smaller(LANES, job.width - column);
           const float* from = job.weight + (column + lane / panel_width * job.width) * job.depth + start;
           pack_transposed(packed + panel * PANEL * words + lane, PANEL, as_words(from, rows), stride, rows, words);
         }
+      const float* next_weight = job.weight + first_column * job.depth + start + depth;
+      Upcoming next_values{next_weight, job.depth, following ? columns : 0, following}, next_gates;
+      if (job.gated) next_gates = {next_weight + job.width * job.depth, job.depth, next_values.rows, following};
+      float* sums = packed + packed_size;
       for (Size row = first_row; row < last_row; row += ROWS) {
         Size rows = smaller(ROWS, last_row - row);
         const float *x = job.x + row * job.depth + start, *left = as_words(x, rows);
         Upcoming next_rows{x + ROWS * job.depth, job.depth, smaller(ROWS, last_row - row - ROWS), depth};
-        for (Size panel = 0; panel < count; panel++) {
-          alignas(64) float sums[ROWS * PANEL];
-          Size column = (first_panel + panel) * panel_width;
-          for (Size i = 0; i < rows; i++)
+        bool is_near_the_end = last_row - row <= 8 * ROWS;
+        if (depth == job.depth) sums = packed + packed_size;
+        for (Size panel = 0; panel < count; panel++, sums += ROWS * PANEL) {
+          Size column = first_column + panel * panel_width;
+          for (Size i = 0; !following && i < rows; i++)
             for (Size lane = 0; lane < panel_width; lane += 16) {
               __builtin_prefetch(job.out + (row + i) * job.width + column + lane, 1);
               if (job.addend) __builtin_prefetch(job.addend + (row + i) * job.width + column + lane);
             }
-          Factors factors{left, stride, 1, packed + panel * PANEL * words, words};
-          multiply<IN_PAIRS>(DeepSums{{sums, false}}, factors, rows, next_rows);
-          finish_linear(job, sums, row, rows, column, start == 0);
+          for (Size at = 0; depth < job.depth && at < ROWS * PANEL; at += 16) __builtin_prefetch(sums + ROWS * PANEL + at, 1);
+          Upcoming& next = next_rows.rows > 0 || !is_near_the_end ? next_rows : next_values.rows > 0 ? next_values : next_gates;
+          Factors factors{left, stride, packed + panel * PANEL * words, words};
+          multiply<IN_PAIRS>(DeepSums{{sums, start > 0}}, factors, rows, next);
+          if (!following) finish_linear(job, sums, row, rows, column);
         }
       }
     }

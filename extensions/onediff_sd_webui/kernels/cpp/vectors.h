@@ -49,6 +49,12 @@ INLINE Vector load(const float* from) {
   return value;
 }
 
+// Or g++ loads the value anew for each use, and the loads take longer than the arithmetic.
+INLINE Vector in_a_register(Vector value) {
+  asm("" : "+v"(value));
+  return value;
+}
+
 INLINE void store(float* to, Vector value) { memcpy(to, &value, sizeof value); }
 
 static __attribute__((noinline)) void copy_few(float* to, const float* from, Size count) {
@@ -77,8 +83,13 @@ INLINE float sum_of(Vector value) {
 }
 
 // A NaN in `b` survives, here and in all that follows: the WebUI looks for them.
+#if defined(__AVX__) && !defined(__AVX512F__)  // where g++ would compare and then blend
+INLINE Vector larger(Vector a, Vector b) { return __builtin_ia32_maxps256(a, b); }
+INLINE Vector smaller(Vector a, Vector b) { return __builtin_ia32_minps256(a, b); }
+#else
 INLINE Vector larger(Vector a, Vector b) { return a > b ? a : b; }
 INLINE Vector smaller(Vector a, Vector b) { return a < b ? a : b; }
+#endif
 
 constexpr float LOG2_E = 1.44269504089f;
 
