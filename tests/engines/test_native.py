@@ -1,5 +1,6 @@
 """The C++ kernels against torch in double precision, and the engine that builds, keeps and runs them."""
 
+import functools
 import json
 import random
 import shutil
@@ -20,12 +21,16 @@ from helpers import (
     ldm_unet,
     merge_a_lora,
     net_input,
+    op_names,
+    recorded_unet,
     report_of,
     restart,
     rewritten,
+    run_graph,
     sdxl_layout,
     unet_inputs,
 )
+from onediff_sd_webui import passes
 from onediff_sd_webui.cache import machine, measurements
 from onediff_sd_webui.cache.store import Store
 from onediff_sd_webui.engines import toolchain
@@ -35,6 +40,7 @@ from onediff_sd_webui.engines.native import engine as native
 from onediff_sd_webui.engines.native.cpu_pass import use_cpp_kernels
 from onediff_sd_webui.engines.native.kernel_trials import fault_of
 from onediff_sd_webui.engines.registry import ENGINES
+from onediff_sd_webui.graph.nodes import calls, spec
 from onediff_sd_webui.kernels import scratch
 from onediff_sd_webui.kernels.cpp.launches import Cpp, CppLaunches
 from onediff_sd_webui.kernels.declared.attention import native_attention
@@ -44,12 +50,13 @@ from onediff_sd_webui.kernels.declared.linear import has_bf16, native_linear
 from onediff_sd_webui.kernels.declared.norm_table import native_norm_table, native_normalise
 from onediff_sd_webui.kernels.declared.tokens import Norm, joined_norms
 from onediff_sd_webui.kernels.registry import DTYPES, KERNELS, LOADED, Loaded, Unsuited, trials_in
-from onediff_sd_webui.kernels.samples import AWKWARD
+from onediff_sd_webui.kernels.samples import AWKWARD, Sampler
 from onediff_sd_webui.weights.digests import digest_of, factors_on
 from planned_calls import checked_against_its_plan
 
 pytestmark = pytest.mark.native
 CPU = torch.device("cpu")
+HALVES = (torch.float16, torch.bfloat16)
 TARGETS = {"x86-64": "sse2", "haswell": "avx2", "skylake-avx512": "avx512vl", "cooperlake": "avx512_bf16"}
 
 
@@ -129,6 +136,51 @@ def test_any_linear_layer_in_bf16(kernels):
         expected = functional.linear(*rounded, bias.double())
         expected = expected[:, :width] * functional.gelu(expected[:, width:]) if gated else expected
         assert error(native_linear(x, weight, bias, gated, addend, True), expected + addend) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_a_weight_of_16_bits_gives_the_bits_of_its_fp32_copy(kernels, dtype):
+    for pick in cases(15):
+        inputs, outputs, gated = pick([1, 7, 48, 330]), pick([2, 14, 70]), pick([False, True])
+        x, weight = any_layout(pick, 2, inputs, 5, 9), any_layout(pick, outputs, inputs, 3, 3).to(dtype)
+        for op, given, stored, *rest in (
+            (native_conv, x, weight, None, 1, None, False, False, None),
+            (native_linear, x.movedim(1, -1), weight[..., 0, 0], None, gated, None, pick([False, True])),
+        ):
+            assert torch.equal(checked_against_its_plan(op)(given, stored, *rest), op(given, stored.float(), *rest))
+    every_value = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)[:, None]
+    read = native_linear(torch.ones(1, 1), every_value, None, False, None)
+    torch.testing.assert_close(read, every_value.float().T, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("make", "dtype"), [(diffusers_unet, torch.float16), (ldm_unet, torch.bfloat16)])
+def test_a_half_precision_unet_runs_on_the_kernels_with_no_wide_copy_of_a_weight(kernels, make, dtype):
+    graph, inputs, weights, eager, exact = recorded_unet(make, dtype, size=8)
+    passes.rewrite(graph, of_engine=[functools.partial(use_cpp_kernels, widened=HALVES)])
+    layers = list(calls(graph, "native_linear", "native_conv"))
+    assert len(layers) > 40 and {spec(each.args[1]).dtype for each in layers} == {dtype}
+    assert not {"linear", "attention", "group_norm", "layer_norm"} & set(op_names(graph))
+    result = run_graph(graph, inputs, weights)
+    assert result.dtype == eager.dtype and error(result, exact) < error(eager, exact)
+
+
+def test_what_a_model_rounds_before_its_layers_stays_rounded(kernels):
+    weight = torch.eye(8).bfloat16()
+
+    def embed(timestep):
+        return functional.linear(torch.sin(timestep * 1000), weight)
+
+    widened = functools.partial(use_cpp_kernels, widened=HALVES)
+    assert "native_linear" in rewritten(widened, embed, [torch.rand(4, 8).bfloat16()], [weight], tolerance=0)
+
+
+def test_the_bits_do_not_depend_on_the_number_of_threads(kernels):
+    for name in ("native_linear", "native_conv", "native_attention", "native_norm_table"):
+        arguments, results = KERNELS[name].samples(Sampler(2, 352, 20, 15, torch.float32, CPU))[0], []
+        for threads in (1, 3, 8):
+            torch.set_num_threads(threads)
+            results.append(KERNELS[name](*arguments))
+        assert all(torch.equal(results[0], each) for each in results)
 
 
 def test_any_convolution(kernels):
@@ -346,14 +398,17 @@ def test_a_kernel_that_gives_another_result_is_not_used(monkeypatch, caplog):
 
 
 @pytest.mark.parametrize(
-    ("smallest_model", "dtype", "engine"),
+    ("smallest_model", "dtype", "instructions", "engine"),
     [
-        (0, torch.float32, "native"),
-        (0, torch.bfloat16, "replay"),
-        (native.SMALLEST_MODEL_FOR_AUTO, torch.float32, "replay"),
+        (0, torch.float32, "", "native"),
+        (0, torch.bfloat16, "_bf16", "replay"),
+        (0, torch.bfloat16, "_fp16", "native"),
+        (native.SMALLEST_MODEL_FOR_AUTO, torch.float32, "", "replay"),
     ],
 )
-def test_auto_takes_the_kernels_for_a_large_model_in_fp32_and_times_nothing(smallest_model, dtype, engine, monkeypatch):
+def test_auto_takes_the_kernels_by_fixed_rules(smallest_model, dtype, instructions, engine, monkeypatch):
+    features = [each for each in machine.cpu_features().split() if not each.endswith("16")]
+    monkeypatch.setattr(machine, "cpu_features", lambda: " ".join([*features, f"avx512{instructions}"]))
     monkeypatch.setattr(measurements, "timed", timed := mock.Mock(return_value=(None, 1.0)))
     monkeypatch.setattr(native, "SMALLEST_MODEL_FOR_AUTO", smallest_model)
     net, x = Net().to(dtype), net_input().to(dtype)

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -46,7 +47,9 @@ class Code:
 
     @functools.cached_property
     def structs(self) -> dict[str, Struct]:
-        return structs_of_entries(self.text)
+        included = re.findall(r'^#include "(.+)"', self.text, re.MULTILINE)
+        shared = ((self.folder / name).read_text(encoding="utf-8") for name in included)
+        return structs_of_entries("\n".join([*shared, self.text]))
 
 
 class Loaded(NamedTuple):

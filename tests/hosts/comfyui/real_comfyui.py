@@ -23,6 +23,7 @@ IP_ADAPTER_PACK = "ComfyUI_IPAdapter_plus"
 FLAGS = "--cpu --listen 127.0.0.1 --disable-api-nodes --database-url sqlite:///:memory:"
 TORCH_ATTENTION = "--use-pytorch-cross-attention"
 NARROW_UNET, NARROW_FLUX = "v1-5-pruned-emaonly-fp16.safetensors", "flux1-schnell-fp8.safetensors"  # the templates'
+SPED_UP = "Sped up: 2.0x on this machine."  # the probe fixes the times
 WHOLE = "Compiled 100% of the model, counted by weights."
 CACHED = "Slightly changed by step cache (balanced)."
 _RUNS = itertools.count()

@@ -9,6 +9,7 @@ from layout import DIVIDED_UNET
 from real_comfyui import (
     CACHED,
     IP_ADAPTER_PACK,
+    SPED_UP,
     TORCH_ATTENTION,
     WHOLE,
     Workflow,
@@ -81,7 +82,7 @@ def is_all_in_blocks(picture):
 
 def test_the_same_latents_and_other_step_counts_need_no_recording(comfyui):
     first, longer = compare(comfyui, sd15()), comfyui.run(sd15(steps=3)(onediff()))
-    assert (first.graph_calls, lines(first.shown["OneDiff"])) == (2, [WHOLE])
+    assert (first.graph_calls, lines(first.shown["OneDiff"])) == (2, [SPED_UP, WHOLE])
     assert (longer.graph_calls, longer.recordings) == (3, 0)
     assert {row["engine"] for row in longer.status["compiled"]} <= {"native", "replay"}
 
@@ -121,7 +122,7 @@ def test_a_partly_loaded_model_with_a_lora(comfyui):
         return sd15(lora("full-size-A", strength), lambda flow, model: flow.PartlyLoaded(model=model))
 
     first, second = compare(comfyui, partly(1.0)), compare(comfyui, partly(0.5))
-    assert lines(first.shown["OneDiff"]) == [WHOLE]
+    assert lines(first.shown["OneDiff"]) == [SPED_UP, WHOLE]
     assert (second.compiles, error(first.latents, second.latents) > 1e-2) == (0, True)
 
 
@@ -182,7 +183,7 @@ def test_a_vae(comfyui):
 def test_the_step_cache(sampler, comfyui):
     build = sd15(steps=12, sampler_name=sampler)
     cached, exact = comfyui.run(build(onediff(step_cache="balanced"))), comfyui.run(build(onediff()))
-    assert lines(cached.shown["OneDiff"]) == [WHOLE, CACHED]
+    assert lines(cached.shown["OneDiff"]) == [SPED_UP, WHOLE, CACHED]
     assert EXACT < error(cached.latents, exact.latents) < 0.7
 
 

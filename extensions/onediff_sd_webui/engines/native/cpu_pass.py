@@ -1,7 +1,9 @@
-"""Puts fp32 work on a CPU onto our C++ kernels, each with the norm, gate or sum beside it."""
+"""Puts a CPU's work onto our C++ kernels, each with the norm, gate or sum beside it."""
 
+from collections.abc import Collection
 from typing import Any
 
+import torch
 from torch import fx
 
 from ...graph.nodes import add_call, add_permute, bypass, calls, is_call, replace, spec
@@ -23,13 +25,17 @@ from ...passes.patterns import (
     is_plain_conv,
     is_plain_linear,
     sole_user,
+    widens,
 )
 from ...passes.tokens import use_token_kernels
+from ...passes.widening import read_weights_as_stored, widen_layers
 
 _TO_PIXELS, _TO_CHANNELS = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
-def use_cpp_kernels(graph: fx.Graph) -> None:
+def use_cpp_kernels(graph: fx.Graph, widened: Collection[torch.dtype] = ()) -> None:
+    """`widened`: the half dtypes that are computed in fp32."""
+    widen_layers(graph, widened)
     use_patterns(graph, Cpp)
     use_token_kernels(graph)
     for node in calls(graph, "group_norm"):
@@ -49,6 +55,7 @@ def use_cpp_kernels(graph: fx.Graph) -> None:
         x, shape, weight, bias, eps = node.args
         if is_cpu_fp32(node) and len(shape) == 1:
             replace(node, joined_norms, (tuple(Norm(x, eps, True, weight, bias)),), -1)
+    read_weights_as_stored(graph, native_linear.name, native_conv.name)
 
 
 @native_attention.stands_for("attention")
@@ -91,6 +98,8 @@ def _as_linear(graph: fx.Graph, node: Any) -> None:
     if before is None or (addend is not None and len(spec(addend).shape) != 4):
         before, last, addend = node, node, None
     sides = spec(weight).shape[:2]
+    if widens(weight) and can_read_at(before, weight.args[0]):
+        weight = weight.args[0]
     with graph.inserting_before(before):
         matrix = add_call(graph, "reshape", spec(weight)._replace(shape=sides), weight, sides)
         pixels, added = (each and add_permute(graph, each, _TO_PIXELS) for each in (x, addend))

@@ -4,11 +4,12 @@
 
 #include "norms.h"
 #include "tile.h"
+#include "weights.h"
 
 struct Convolution {
   float* out;           // [batch][out_height][out_width][outputs]
   const float* x;       // [batch][height][width][inputs]
-  const float* weight;  // [outputs][inputs][3][3]
+  Weight weight;        // [outputs][inputs][3][3]
   const float* bias;    // [batch][outputs], or null
   const float* table;   // of a norm, or null
   const float* addend;  // like out, or null
@@ -121,10 +122,11 @@ struct Winograd : Convolution {
     const Size plane = weights_plane;
     for (Size start = 0; start < depth; start += LANES) {
       Size count = smaller(LANES, depth - start);
-      alignas(64) float taps[9 * LANES * PANEL];
+      alignas(64) float taps[9 * LANES * PANEL], widened[LANES * 9 * LANES];
       for (Size lane = 0; lane < PANEL; lane += LANES) {
-        const float* rows = weight + ((output + lane) * inputs + channel + start) * 9;
-        pack_transposed(taps + lane, PANEL, rows, 9 * inputs, outputs - output - lane, 9 * count);
+        Size rows = smaller(LANES, outputs - output - lane);
+        Floats from = weight.read(((output + lane) * inputs + channel + start) * 9, 9 * inputs, rows, 9 * count, widened);
+        pack_transposed(taps + lane, PANEL, from.values, from.stride, rows, 9 * count);
       }
       for (Size at = 0; at < count * PANEL; at += LANES) {
         const float* g = taps + at / PANEL * 9 * PANEL + at % PANEL;
@@ -183,8 +185,9 @@ struct Winograd : Convolution {
         Size depth = smaller(depth_block, inputs - channel);
         transform_weights(weights, output, channel, depth);
         Size next_channel = (channel + depth) % inputs, next_output = next_channel ? output : output + PANEL;
-        Upcoming next{weight + (next_output * inputs + next_channel) * 9, 9 * inputs,
-                      smaller(PANEL, outputs - next_output), 9 * smaller(depth_block, inputs - next_channel)};
+        Upcoming next = weight.upcoming((next_output * inputs + next_channel) * 9, 9 * inputs,
+                                        smaller(PANEL, outputs - next_output),
+                                        9 * smaller(depth_block, inputs - next_channel));
         const float* planes = points + channel / depth_block * 36 * points_plane;
         for (int point = 0; point < 36; point++) {
           Factors factors{planes + point * points_plane, depth_block, weights + point * weights_plane, depth};

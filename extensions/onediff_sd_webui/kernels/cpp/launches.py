@@ -10,12 +10,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..fields import Fields, packed
+from ..fields import Field, Fields, packed
 from ..registry import Code, require
 from ..scratch import idle_teams, is_pooled, pool
 from ..tracing import Launch, current_trace
 
 FP32 = (torch.float32,)
+_FORMATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 @functools.cache
@@ -40,6 +41,11 @@ class CppLaunches:
 
     def dense(self, x: Tensor | None, *shape: int) -> Tensor | None:
         return None if x is None else self.strided(x, *shape).contiguous()
+
+    def weight(self, x: Tensor, *shape: int) -> list[Field]:
+        """The struct in `weights.h`."""
+        require(x.dtype in _FORMATS and x.is_cpu and x.numel())
+        return [x.expand(shape).contiguous(), _FORMATS.index(x.dtype)]
 
     def pixels(self, x: Tensor | None, *shape: int) -> Tensor | None:
         """For an image of this NCHW shape."""

@@ -3,11 +3,12 @@
 
 #include "team.h"
 #include "tile.h"
+#include "weights.h"
 
 struct Linear {
   float* out;           // [rows][width]
   const float* x;       // [rows][depth]
-  const float* weight;  // [width][depth]; if gated, the gates' rows follow
+  Weight weight;        // [width][depth]; if gated, the gates' rows follow
   const float* bias;    // or null
   const float* addend;  // like out, or null
   Size rows, width, depth, gated, in_bf16;
@@ -60,7 +61,7 @@ static Size run_linear(const Team& team, const Linear& job) {
   Size panels = parts(job.width, panel_width), room = floats_in_second_cache() * 2 / 5;
   Size most_panels = smaller(room / (PANEL * most_words), panels * row_blocks / (4 * team.threads));
   Size panel_block = block_of(panels, larger(1, most_panels), 1), panel_blocks = parts(panels, panel_block);
-  Size packed_size = (panel_block * PANEL + LANES) * most_words;
+  Size panels_size = panel_block * PANEL * most_words, packed_size = panels_size + LANES * (most_words + depth_block);
   Size unfinished_size = (depth_block < job.depth ? row_block : ROWS) * panel_block * PANEL;
 
   return team.run(row_blocks * panel_blocks, packed_size + unfinished_size, [&](Size task, float* packed) {
@@ -69,26 +70,29 @@ static Size run_linear(const Team& team, const Linear& job) {
     Size first_column = first_panel * panel_width, columns = smaller(count * panel_width, job.width - first_column);
     for (Size start = 0; start < job.depth; start += depth_block) {
       Size depth = smaller(depth_block, job.depth - start), words = parts(depth, PER_WORD);
-      Size stride = IN_PAIRS ? most_words : job.depth, following = smaller(depth_block, job.depth - start - depth);
-      auto as_words = [&](const float* from, Size rows) {
-        float* pairs = packed + panel_block * PANEL * most_words;
-        if constexpr (IN_PAIRS) pair_rows(pairs, stride, from, job.depth, rows, depth);
-        return IN_PAIRS ? pairs : from;
+      Size following = smaller(depth_block, job.depth - start - depth);
+      float *pairs = packed + panels_size, *widened = pairs + LANES * most_words;
+      auto as_words = [&](Floats from, Size rows) {
+        if constexpr (IN_PAIRS) pair_rows(pairs, most_words, from.values, from.stride, rows, depth);
+        return IN_PAIRS ? Floats{pairs, most_words} : from;
       };
       for (Size panel = 0; panel < count; panel++)
         for (Size lane = 0; lane < PANEL; lane += LANES) {
           Size column = first_column + panel * panel_width + lane % panel_width;
-          Size rows = smaller(LANES, job.width - column);
-          const float* from = job.weight + (column + lane / panel_width * job.width) * job.depth + start;
-          pack_transposed(packed + panel * PANEL * words + lane, PANEL, as_words(from, rows), stride, rows, words);
+          Size rows = smaller(LANES, job.width - column), at = (column + lane / panel_width * job.width) * job.depth;
+          Floats from = as_words(job.weight.read(at + start, job.depth, rows, depth, widened), rows);
+          pack_transposed(packed + panel * PANEL * words + lane, PANEL, from.values, from.stride, rows, words);
         }
-      const float* next_weight = job.weight + first_column * job.depth + start + depth;
-      Upcoming next_values{next_weight, job.depth, following ? columns : 0, following}, next_gates;
-      if (job.gated) next_gates = {next_weight + job.width * job.depth, job.depth, next_values.rows, following};
+      auto upcoming = [&](Size column, bool is_there) {
+        return job.weight.upcoming(column * job.depth + start + depth, job.depth, is_there ? columns : 0, following);
+      };
+      Upcoming next_values = upcoming(first_column, following);
+      Upcoming next_gates = upcoming(job.width + first_column, following && job.gated);
       float* sums = packed + packed_size;
       for (Size row = first_row; row < last_row; row += ROWS) {
         Size rows = smaller(ROWS, last_row - row);
-        const float *x = job.x + row * job.depth + start, *left = as_words(x, rows);
+        const float* x = job.x + row * job.depth + start;
+        Floats left = as_words({x, job.depth}, rows);
         Upcoming next_rows{x + ROWS * job.depth, job.depth, smaller(ROWS, last_row - row - ROWS), depth};
         bool is_near_the_end = last_row - row <= 8 * ROWS;
         if (depth == job.depth) sums = packed + packed_size;
@@ -99,9 +103,11 @@ static Size run_linear(const Team& team, const Linear& job) {
               __builtin_prefetch(job.out + (row + i) * job.width + column + lane, 1);
               if (job.addend) __builtin_prefetch(job.addend + (row + i) * job.width + column + lane);
             }
-          for (Size at = 0; depth < job.depth && at < ROWS * PANEL; at += 16) __builtin_prefetch(sums + ROWS * PANEL + at, 1);
-          Upcoming& next = next_rows.rows > 0 || !is_near_the_end ? next_rows : next_values.rows > 0 ? next_values : next_gates;
-          Factors factors{left, stride, packed + panel * PANEL * words, words};
+          for (Size at = 0; depth < job.depth && at < ROWS * PANEL; at += 16)
+            __builtin_prefetch(sums + ROWS * PANEL + at, 1);
+          Upcoming& next_weights = next_values.rows > 0 ? next_values : next_gates;
+          Upcoming& next = next_rows.rows <= 0 && is_near_the_end ? next_weights : next_rows;
+          Factors factors{left.values, left.stride, packed + panel * PANEL * words, words};
           multiply<IN_PAIRS>(DeepSums{{sums, start > 0}}, factors, rows, next);
           if (!following) finish_linear(job, sums, row, rows, column);
         }

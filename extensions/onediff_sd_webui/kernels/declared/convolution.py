@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from ...graph.ops import Kind
 from ..cpp.launches import FP32, Cpp, CppLaunches
+from ..fields import Fields
 from ..registry import kernel, require
 from ..samples import Sampler
 from .norm_table import native_normalise
@@ -29,7 +30,7 @@ def _in_cpp(
     if addend is not None and addend.dim() == 4 and addend.shape[2:] == (1, 1):  # the timestep's
         bias, addend = addend[:, :, 0, 0] if bias is None else addend[:, :, 0, 0] + bias, None
     out = launch.result(batch, *shape[2:], outputs)
-    given = dict(x=launch.pixels(x, *x.shape), weight=launch.dense(weight, outputs, inputs, 3, 3))
+    given: dict[str, Fields] = dict(x=launch.pixels(x, *x.shape), weight=launch.weight(weight, outputs, inputs, 3, 3))
     given.update(bias=launch.dense(bias, batch, outputs), table=launch.dense(table, batch, 3, inputs))
     given.update(out=out, addend=launch.pixels(addend, *shape))
     sizes = dict(batch=batch, height=height, width=width, inputs=inputs, outputs=outputs, padding=padding)
@@ -41,7 +42,7 @@ def _samples(make: Sampler) -> list[tuple[Any, ...]]:
     weight, bias, table = make(72, make.channels, 3, 3), make(72), make(make.batch, 3, make.channels)
     return [
         (make.image(), weight, bias, 1, table, True, False, make(make.batch, 72, make.height, make.width)),
-        (make.image(), weight, bias, 1, None, False, True, None),
+        (make.image(), weight.half(), bias, 1, None, False, True, None),
     ]
 
 
@@ -58,5 +59,6 @@ def native_conv(
 ) -> Tensor:
     """Of `x`, after the norm in `table` and a doubling of its size, plus `addend`."""
     x = x if table is None else native_normalise.reference(x, table, then_silu)
-    result = functional.conv2d(functional.interpolate(x, scale_factor=2) if doubles else x, weight, bias, 1, padding)
+    x = functional.interpolate(x, scale_factor=2) if doubles else x
+    result = functional.conv2d(x, weight.to(x.dtype), bias, 1, padding)
     return result if addend is None else result + addend

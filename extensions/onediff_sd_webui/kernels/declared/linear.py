@@ -9,7 +9,8 @@ from torch.nn import functional
 
 from ...graph.ops import Kind
 from ..cpp.launches import FP32, Cpp, CppLaunches
-from ..registry import LOADED, kernel
+from ..fields import Fields
+from ..registry import DTYPES, LOADED, kernel
 from ..samples import Sampler
 
 
@@ -25,7 +26,7 @@ def _in_cpp(
     *rows, depth = x.shape
     width = len(weight) // (1 + gated)
     out = launch.result(*rows, width)
-    given = dict(x=launch.dense(x, *x.shape), weight=launch.dense(weight, len(weight), depth))
+    given: dict[str, Fields] = dict(x=launch.dense(x, *x.shape), weight=launch.weight(weight, len(weight), depth))
     given.update(bias=launch.dense(bias, len(weight)), addend=launch.dense(addend, *out.shape))
     launch("linear", out=out, **given, rows=math.prod(rows), width=width, depth=depth, gated=gated, in_bf16=in_bf16)
     return out
@@ -33,7 +34,8 @@ def _in_cpp(
 
 def _samples(make: Sampler) -> list[tuple[Any, ...]]:
     weight, bias = make(2 * make.channels, make.channels) * make.channels**-0.5, make(2 * make.channels)
-    return [(make.tokens(), weight, bias, True, make.tokens()), (make.tokens(), weight, None, False, None)]
+    plain = [(make.tokens(), weight.to(dtype), None, False, None) for dtype in DTYPES.values()]
+    return [(make.tokens(), weight, bias, True, make.tokens()), *plain]
 
 
 @kernel(_samples, Cpp("linear.h", _in_cpp, FP32), kind=Kind.PRODUCT)
@@ -41,7 +43,7 @@ def native_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, addend: Tensor | None, _in_bf16: bool = False
 ) -> Tensor:
     """If `gated`, the first half of the result times the GELU of the second."""
-    result = functional.linear(x, weight, bias)
+    result = functional.linear(x, weight.to(x.dtype), bias)
     if gated:
         value, gate = result.chunk(2, -1)
         result = value * functional.gelu(gate)
