@@ -9,6 +9,7 @@ from torch.nn import functional
 from helpers import error, rewritten
 from onediff_sd_webui import passes
 from onediff_sd_webui.kernels import winograd
+from onediff_sd_webui.kernels.channels_last import channels_last_group_norm, to_channels_last
 
 
 @pytest.mark.parametrize(
@@ -115,6 +116,13 @@ def test_channels_last_group_norm_is_exact_far_from_zero(mean):
 
     ops = rewritten(passes.use_channels_last, function, [x], [weight, bias])
     assert ops == ["add", "to_channels_last", "channels_last_group_norm"]
+
+
+def test_channels_last_group_norm_is_exact_on_a_large_image_with_a_few_loud_pixels():
+    x = torch.randn(1, 16, 512, 512)
+    x[:, :, 0, :4] *= 3000  # as in SDXL's VAE
+    normal = channels_last_group_norm(to_channels_last(x), 4, None, None, 1e-6, False)
+    assert error(normal, functional.group_norm(x.double(), 4, eps=1e-6)) < 1e-6
 
 
 def test_a_norm_that_is_also_read_without_its_silu_keeps_its_value():
