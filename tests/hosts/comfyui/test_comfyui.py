@@ -76,8 +76,8 @@ def compare(comfyui, build, speed_up=None, eager_calls=0):
 
 def is_all_in_blocks(picture):
     """A transformer's few layers outside its blocks may run as they are."""
-    share, *remarks = lines(picture.shown["OneDiff"])
-    return int(re.match(r"Compiled (\d+)% of the model", share)[1]) > 85 and not remarks
+    verdict, share, *remarks = lines(picture.shown["OneDiff"])
+    return verdict == SPED_UP and int(re.match(r"Compiled (\d+)% of the model", share)[1]) > 85 and not remarks
 
 
 def test_the_same_latents_and_other_step_counts_need_no_recording(comfyui):
@@ -175,7 +175,7 @@ def test_a_vae(comfyui):
 
     fast, plain = comfyui.run(build(None)), comfyui.run(build(unchanged))
     assert (fast.graph_calls, fast.eager_calls, plain.graph_calls) == (2, 0, 0)
-    assert lines(fast.shown["VaeSpeedup"]) == ["Compiled 100% of the VAE, counted by weights."]
+    assert lines(fast.shown["VaeSpeedup"]) == [SPED_UP, "Compiled 100% of the VAE, counted by weights."]
     assert error(fast.all[1], plain.all[1]) < 1e-2  # the encoder's result is sampled
 
 
@@ -239,6 +239,7 @@ def test_the_originals_loader_and_boosters(comfyui):
     picture = comfyui.run(flow)
     assert (picture.graph_calls, picture.eager_calls) == (11, 0)
     assert lines(picture.shown[name]) == [
+        SPED_UP,
         "Compiled 100% of the model and 100% of the VAE, counted by weights.",
         "Slightly changed by step cache (strong).",
     ]
