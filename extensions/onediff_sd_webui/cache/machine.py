@@ -1,17 +1,20 @@
 """What a cache entry depends on, beside its graph: the software, and for kernels and times, the machine."""
 
+import contextlib
 import functools
 import hashlib
 import inspect
 import platform
 import re
 import sys
+import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 
 from ..kernels.cuda import cards, driver
+from . import cpuid
 
 # Instruction sets. The other flags, such as those for mitigations, differ between machines that can share kernels.
 _INSTRUCTIONS = re.compile(
@@ -67,9 +70,21 @@ def gpu_facts(device: torch.device) -> str:
 
 @functools.cache
 def cpu_features() -> str:
+    flags = _features_on_windows() if sys.platform == "win32" else _listed_features()
+    return " ".join([torch.backends.cpu.get_cpu_capability(), *flags])
+
+
+def _listed_features() -> list[str]:
     try:
         listed = re.search(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     except OSError:
         listed = None
-    flags = sorted(filter(_INSTRUCTIONS.match, listed[1].split())) if listed else [platform.processor()]
-    return " ".join([torch.backends.cpu.get_cpu_capability(), *flags])
+    return sorted(filter(_INSTRUCTIONS.match, listed[1].split())) if listed else [platform.processor()]
+
+
+def _features_on_windows() -> list[str]:
+    """The model's name is not enough, since a virtual machine may hide some of its instruction sets."""
+    with contextlib.suppress(OSError):
+        if sysconfig.get_platform() == "win-amd64":
+            return [platform.processor(), *cpuid.on_windows()]
+    return [platform.processor(), platform.node()]  # so that no other machine shares its kernels

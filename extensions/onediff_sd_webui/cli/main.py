@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..cache.folder import cache_folder, typed_path
+from ..engines import private_compiler, toolchain
 from ..engines.diagnosis import EngineFailure
 from ..engines.oneflow import environment
 from ..modes.registry import MODES
@@ -85,10 +86,11 @@ def _parser() -> argparse.ArgumentParser:
     examine.add_argument("--json", action="store_true", help="print the report as JSON")
     examine.set_defaults(run=_doctor)
 
-    install = commands.add_parser("install", help="install an optional engine in an environment of its own")
-    install.add_argument("engine", choices=("oneflow",))
-    install.add_argument("--python", help="a Python 3.10, if this one is not")
-    install.add_argument("--folder", help=f"where; by default {environment.usual_folder()}".replace("%", "%%"))
+    install = commands.add_parser("install", help="install OneFlow, or a compiler for native, in a folder of its own")
+    install.add_argument("engine", choices=("oneflow", "compiler"))
+    install.add_argument("--python", help="for OneFlow: a Python 3.10, if this one is not")
+    where = f"for OneFlow: where; by default {environment.usual_folder()}"
+    install.add_argument("--folder", help=where.replace("%", "%%"))
     install.set_defaults(run=_install)
     return parser
 
@@ -155,6 +157,23 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
 
 def _install(arguments: argparse.Namespace) -> int:
+    return _install_oneflow(arguments) if arguments.engine == "oneflow" else _install_compiler(arguments)
+
+
+def _install_compiler(arguments: argparse.Namespace) -> int:
+    if arguments.python is not None or arguments.folder is not None:
+        raise argparse.ArgumentTypeError("--python and --folder are only for install oneflow")
+    folder, size = private_compiler.folder(), private_compiler.MEGABYTES
+    print(f"Installing a compiler in {folder}. It takes about {size} MB.", flush=True)
+    try:
+        print(toolchain.install_compiler())
+    except (EngineFailure, KeyboardInterrupt) as error:
+        print(f"The compiler was not installed because {str(error) or 'the install was interrupted'}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _install_oneflow(arguments: argparse.Namespace) -> int:
     folder = typed_path(arguments.folder) or environment.usual_folder()
     print(f"Installing OneFlow in {folder}. It takes about 4.3 GB.", flush=True)
     try:

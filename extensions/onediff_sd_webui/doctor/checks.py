@@ -11,7 +11,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..engines import toolchain
+from ..engines import private_compiler, toolchain
 from ..engines.diagnosis import ASK_THE_DOCTOR, EngineFailure, Finding, WorkerLost, finding_for
 from ..engines.registry import ENGINES, REPLAY
 
@@ -89,6 +89,9 @@ def _compilers() -> str:
     if compiler:
         done = subprocess.run([compiler, "--version"], capture_output=True, text=True, errors="replace", timeout=60)
         compiler = (done.stdout or done.stderr).partition("\n")[0].strip() or compiler
+    if private_compiler.installed_at() is not None:
+        use = "for native" if toolchain.private_install_in_use() else "not in use"
+        compiler = ", ".join(filter(None, (compiler, f"{private_compiler.PACKAGE.replace('==', ' ')} ({use})")))
     return f"C++: {compiler or 'none'}; Triton: {', '.join(toolchain.triton_versions()) or 'none'}"
 
 

@@ -15,6 +15,10 @@ class Finding(NamedTuple):
     def __str__(self) -> str:
         return f"{self.cause}. {self.cure}"
 
+    def or_else(self, cure: str) -> "Finding":
+        """With this cure, unless a better one is known."""
+        return self._replace(cure=cure) if self.cure == ASK_THE_DOCTOR else self
+
 
 class EngineFailure(Exception):
     """An engine cannot build or run. Trying again would not help."""
@@ -35,6 +39,7 @@ class WorkerLost(EngineFailure):
 USE_ANOTHER_ENGINE = "Choose another engine"
 ASK_THE_DOCTOR = f"Run {_COMMAND} doctor, or choose another engine"
 INSTALL_ONEFLOW = f"Run {_COMMAND} install oneflow"
+INSTALL_COMPILER = f"Run {_COMMAND} install compiler"
 NO_TRITON = Finding(
     "Triton is not installed",
     "Install the release that suits your torch: the package triton on Linux, or triton-windows on Windows",
@@ -43,6 +48,10 @@ NO_COMPILER = Finding(
     "no C++ compiler was found",
     "Install g++ (on Windows, Visual Studio's C++ build tools), or name one in the variable CXX",
 )
+NO_KERNEL_COMPILER = Finding(
+    NO_COMPILER.cause, f"{INSTALL_COMPILER}, or in the WebUI press Install a compiler, under Advanced"
+)
+NO_COMPILER_WHEEL = Finding("the kernels that it builds need Linux or Windows on x86-64", USE_ANOTHER_ENGINE)
 NO_ONEFLOW = Finding("OneFlow is not installed", f"{INSTALL_ONEFLOW}, or name its Python in ONEDIFF_ONEFLOW_PYTHON")
 NO_ONEFLOW_WHEEL = Finding(
     "OneFlow 0.9.0 has no wheel for this Python or system",

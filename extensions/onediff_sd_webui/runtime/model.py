@@ -14,6 +14,7 @@ from ..capture.forwards import is_own_forward
 from ..capture.host import ATTRIBUTE, Host
 from ..capture.patches import PatchFinder, describe_callable
 from ..capture.vouched import Way
+from ..engines import toolchain
 from ..engines.registry import AUTO, ENGINES
 from ..weights.memory import Memory
 from .blocks import blocks_in, layers_in, stack_of
@@ -45,6 +46,7 @@ class CompiledModel:
         self._divided: set[nn.Module] = set()
         self._directing = contextlib.ExitStack()
         self._loans = 0
+        self._compiler = toolchain.private_install_in_use()
         self._lock = threading.RLock()
         if not is_on_loan:
             if (previous := CompiledModel.of(module)) is not None:
@@ -86,6 +88,9 @@ class CompiledModel:
         last = self.latest.settings if self.latest else settings
         # Or a new folder would never get the graphs.
         if last.graphs is not settings.graphs or settings.graphs.measurements.must_choose_anew(self):
+            self.forget()
+        if self._compiler != (compiler := toolchain.private_install_in_use()):  # `native` may now be able to run
+            self._compiler = compiler
             self.forget()
         if (last.engine, last.modes) != (settings.engine, settings.modes):
             self.memory.free()

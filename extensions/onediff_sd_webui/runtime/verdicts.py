@@ -44,6 +44,8 @@ def key_for(model: nn.Module, host: Host, latents: Tensor, *circumstances: objec
     is_fetched = any(each.moves_weights for each in filter(None, map(host.vouch_for, model.modules())))
     loading = formats, is_fetched, host.offloads_weights(), latents.dtype, autocast_state()
     here = type(host).__name__, machine.identity(latents.device), toolchain.identity()
+    if latents.is_cpu and toolchain.private_install_in_use():  # an earlier verdict was made without `native`
+        circumstances += ("private compiler",)
     return make_key("verdict", *map(str, (layout, loading, here, circumstances)))
 
 

@@ -2,15 +2,13 @@
 
 import base64
 import json
-import platform
-import sys
 
 import torch
 
 from ...kernels import registry
 from ...kernels.cpp.launches import Cpp, openmp_entry
 from ...kernels.products import has_onednn
-from .. import toolchain
+from .. import private_compiler, toolchain
 from ..diagnosis import USE_ANOTHER_ENGINE, EngineFailure, Finding
 from ..libraries import open_library
 from ..trials import verdicts_of
@@ -21,16 +19,17 @@ WORKER = f"{__package__}.cpu_builder"
 
 def why_unsuited(_device: torch.device) -> Finding | None:
     """Why not even kernels that were built elsewhere could run."""
-    if sys.platform != "linux" or platform.machine() != "x86_64" or not openmp_entry() or not has_onednn():
-        return Finding("on a CPU it needs Linux on x86-64, and a torch with OpenMP and oneDNN", USE_ANOTHER_ENGINE)
+    if not (private_compiler.is_offered() and openmp_entry() and has_onednn()):
+        needs = "Linux or Windows on x86-64, and a torch with OpenMP and oneDNN"
+        return Finding(f"on a CPU it needs {needs}", USE_ANOTHER_ENGINE)
     return None
 
 
-def build(device: torch.device) -> str:
+def build(_device: torch.device) -> str:
     """The body of a cache entry."""
-    if obstacle := toolchain.why_no_kernels(device):
+    if obstacle := toolchain.why_no_kernel_compiler():
         raise EngineFailure(obstacle)
-    request = {"threads": torch.get_num_threads(), "compiler": toolchain.cpp_compiler()}
+    request = {"threads": torch.get_num_threads(), "compiler": toolchain.kernel_compiler()}
     built, verdicts = verdicts_of(WORKER, {**request, "modules": registry.declaring_modules()}, registry.trials_in(Cpp))
     return json.dumps({**built, "verdicts": verdicts})
 

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from types import ModuleType
 
 import torch
@@ -35,7 +35,7 @@ class Native(Engine):
         super().__init__(name)
         self._bodies: dict[str, str] = {}  # for other cache folders
         self._loaded: set[tuple[str, torch.device]] = set()
-        self._failures: dict[str, Finding] = {}  # so that no call waits for a second one
+        self._failures: dict[Hashable, Finding] = {}  # so that no call waits for a second one
         self._lock = threading.Lock()
 
     def why_not(self, task: Task) -> Finding | None:
@@ -46,7 +46,7 @@ class Native(Engine):
             return Finding(*unsuited)
         key = self._kernels_key(device)
         needs_a_compiler = device.type == "cpu" and key not in self._bodies
-        return self._failures.get(key) or (toolchain.why_no_kernels(device) if needs_a_compiler else None)
+        return self._failures.get(_attempt(key)) or (toolchain.why_no_kernel_compiler() if needs_a_compiler else None)
 
     def own_passes(self, task: Task) -> Sequence[Pass]:
         if task.device.type != "cuda":
@@ -77,16 +77,17 @@ class Native(Engine):
             if (key, device) in self._loaded and graphs.in_memory(key):  # each region asks, and the entry is large
                 graphs.note_use(key)
                 return None
+            attempt = _attempt(key)
             try:
-                while key not in self._failures and not self._load(key, graphs, device):
+                while attempt not in self._failures and not self._load(key, graphs, device):
                     pass
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
                 if is_the_machines_fault(error) or isinstance(error, NoRoom):  # which may have passed by the next time
                     return finding_for(error)
-                self._failures[key] = finding_for(error)
-            return self._failures.get(key)
+                self._failures[attempt] = finding_for(error)
+            return self._failures.get(attempt)
 
     def _load(self, key: str, graphs: Graphs, device: torch.device) -> bool:
         """False for an entry that has to be built again."""
@@ -115,6 +116,11 @@ class Native(Engine):
 
 def _halves_without_instructions() -> list[torch.dtype]:
     return [dtype for dtype, flag in _INSTRUCTIONS.items() if flag not in machine.cpu_features()]
+
+
+def _attempt(key: str) -> Hashable:
+    """A build that failed is tried again after `install compiler`."""
+    return key, toolchain.private_install_in_use()
 
 
 def _in_hosts_layout(task: Task) -> list[torch.dtype]:

@@ -9,17 +9,18 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ..diagnosis import NO_ONEFLOW, NO_ONEFLOW_WHEEL, EngineFailure, Finding, diagnose
+from ..installs import FINISHED, private_home, run_step, without_paths
 
 PYTHON_VARIABLE = "ONEDIFF_ONEFLOW_PYTHON"
 # The wheel names neither CUDA library, and cannot be imported without them even on a CPU.
 PACKAGES = ("oneflow==0.9.0", "numpy<2", "nvidia-cublas-cu11", "nvidia-cudnn-cu11<9")
-_UNFINISHED, _FINISHED = "onediff-unfinished", "onediff-finished"
+_UNFINISHED = "onediff-unfinished"
 _DISTRIBUTED = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _FUSIONS = ("ENABLE_ROUND_TRIP", "CSE", "FUSE_FORWARD_OPS", "GROUP_MATMUL", "PREFER_NHWC")
 
 
 def usual_folder() -> Path:
-    return Path(os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share"), "onediff-sd-webui", "oneflow")
+    return private_home("oneflow")
 
 
 def python() -> Path:
@@ -36,12 +37,12 @@ def why_missing() -> Finding | None:
         return None if python().is_file() else missing
     if not _has_wheels():
         return NO_ONEFLOW_WHEEL
-    return None if python().is_file() and (usual_folder() / _FINISHED).exists() else NO_ONEFLOW
+    return None if python().is_file() and (usual_folder() / FINISHED).exists() else NO_ONEFLOW
 
 
 def variables(gpu_index: int | None, inherited: Mapping[str, str] = os.environ) -> dict[str, str]:
     """The worker sees only the host's card, as its first."""
-    found = {name: value for name, value in _without_paths(inherited).items() if name not in _DISTRIBUTED}
+    found = {name: value for name, value in without_paths(inherited).items() if name not in _DISTRIBUTED}
     found["ONEFLOW_MLIR_ENABLE_INFERENCE_OPTIMIZATION"] = "0"  # it folds weights, which would then ignore a LoRA
     if gpu_index is None:
         return {**found, "CUDA_VISIBLE_DEVICES": ""}
@@ -53,17 +54,17 @@ def variables(gpu_index: int | None, inherited: Mapping[str, str] = os.environ) 
 def install(folder: Path, base_python: str | None) -> Path:
     """Returns the new environment's Python. Raises EngineFailure. Running it again finishes or mends an install."""
     private = folder / "bin" / "python"
-    is_ours = any((folder / mark).exists() for mark in (_UNFINISHED, _FINISHED))
+    is_ours = any((folder / mark).exists() for mark in (_UNFINISHED, FINISHED))
     try:
         if not is_ours and folder.exists() and any(folder.iterdir()):
             raise EngineFailure(Finding(f"{folder} holds other files", "Name a new or empty folder"))
         base = _python_with_wheels(base_python)
         folder.mkdir(parents=True, exist_ok=True)
         (folder / _UNFINISHED).touch()
-        _run(base, "-m", "venv", str(folder))
-        _run(str(private), "-m", "pip", "install", "--disable-pip-version-check", *PACKAGES)
-        _run(str(private), "-c", "import oneflow")
-        os.replace(folder / _UNFINISHED, folder / _FINISHED)
+        run_step(base, "-m", "venv", str(folder))
+        run_step(str(private), "-m", "pip", "install", "--disable-pip-version-check", *PACKAGES)
+        run_step(str(private), "-c", "import oneflow")
+        os.replace(folder / _UNFINISHED, folder / FINISHED)
     except OSError as error:
         raise EngineFailure(diagnose(str(error), f"{folder} cannot be set up")) from None
     return private
@@ -71,12 +72,6 @@ def install(folder: Path, base_python: str | None) -> Path:
 
 def _has_wheels() -> bool:
     return (platform.system(), platform.machine()) == ("Linux", "x86_64")
-
-
-def _without_paths(inherited: Mapping[str, str]) -> dict[str, str]:
-    """With these, the private Python would read the host's packages, or pip would write to them."""
-    redirections = ("PYTHONPATH", "PYTHONHOME", "PIP_TARGET", "PIP_PREFIX", "PIP_USER", "PIP_PYTHON")
-    return {name: value for name, value in inherited.items() if name not in redirections}
 
 
 def _python_with_wheels(named: str | None) -> str:
@@ -87,10 +82,3 @@ def _python_with_wheels(named: str | None) -> str:
         if _has_wheels() and subprocess.run([candidate, "-c", check], capture_output=True).returncode == 0:
             return candidate
     raise EngineFailure(NO_ONEFLOW_WHEEL)
-
-
-def _run(*command: str) -> None:
-    """pip's progress goes to the console, and its errors into the diagnosis."""
-    done = subprocess.run(command, env=_without_paths(os.environ), stderr=subprocess.PIPE, text=True, errors="replace")
-    if done.returncode:
-        raise EngineFailure(diagnose(done.stderr, f"{' '.join(command[1:4])} failed"))

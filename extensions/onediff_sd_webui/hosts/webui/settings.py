@@ -65,6 +65,11 @@ def folder_is_hidden() -> bool:
     return bool(shared.cmd_opts.hide_ui_dir_config)
 
 
+def installs_are_forbidden() -> bool:
+    """As the host's own are under --listen or --share, without --enable-insecure-extension-access."""
+    return bool(getattr(shared.cmd_opts, "disable_extension_access", False))
+
+
 def typed_folder() -> str:
     return str(shared.opts.data.get(CACHE_FOLDER) or "")
 

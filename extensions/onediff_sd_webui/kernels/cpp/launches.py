@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import math
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -23,6 +24,11 @@ _FORMATS = (torch.float32, torch.float16, torch.bfloat16)
 def openmp_entry() -> int | None:
     """The address of the function that starts a team of torch's own threads."""
     try:
+        if sys.platform == "win32":  # Intel's OpenMP, which has none of GNU's entries there; torch has loaded it
+            kernel = ctypes.WinDLL("kernel32")
+            kernel.GetModuleHandleW.restype = kernel.GetProcAddress.restype = ctypes.c_void_p
+            loaded = kernel.GetModuleHandleW("libiomp5md.dll")
+            return loaded and kernel.GetProcAddress(ctypes.c_void_p(loaded), b"__kmpc_fork_call")
         library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
         return ctypes.cast(library.GOMP_parallel, ctypes.c_void_p).value
     except (OSError, AttributeError):

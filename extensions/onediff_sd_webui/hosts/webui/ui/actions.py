@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 from ....doctor import checks
+from ....engines import private_compiler, toolchain
+from ....engines.diagnosis import EngineFailure
 from ....engines.registry import ENGINES
 from .. import cached_graphs, picks, settings
 from ..choices import is_a_lora
@@ -54,6 +56,18 @@ def delete(session: Session, row_id: str | None) -> str:
     if row_id is None:
         return views.message("The cache was cleared.")
     return views.message(f"Deleted {views.row_in_words(row)}." if row else "That row was already gone.")
+
+
+def install_compiler() -> Iterator[str]:
+    if settings.installs_are_forbidden():
+        refusal = "This WebUI is open to the network, so its page may install nothing."
+        yield views.message(f"{refusal} Run onediff-webui install compiler on its machine.", is_error=True)
+        return
+    yield views.progress(f"Installing a compiler from PyPI. It takes about {private_compiler.MEGABYTES} MB.", None)
+    try:
+        yield views.message(toolchain.install_compiler())
+    except EngineFailure as error:
+        yield views.message(f"The compiler was not installed because {error}.", is_error=True)
 
 
 def examine(session: Session) -> Iterator[str]:

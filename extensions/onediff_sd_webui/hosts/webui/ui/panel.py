@@ -8,6 +8,7 @@ from typing import Any
 import gradio
 from modules import ui_components
 
+from ....engines import private_compiler
 from ....engines.registry import ENGINES
 from ....modes.base import Mode
 from ....modes.registry import MODES
@@ -145,6 +146,9 @@ class Panel:
         with gradio.Row(elem_classes=["onediff-line"]):
             self._heading("Doctor")
             button = self._button("Check this install", "examine")
+            install = self._button("Install a compiler", "install_compiler", visible=private_compiler.is_offered())
+        installed = self._view("installed")
+        self._changes.append(install.click(actions.install_compiler, None, installed, show_progress="hidden"))
         button.click(examine, None, [self._view("report"), button], show_progress="hidden")
 
     def _add_polling(self, read: list[Any]) -> None:

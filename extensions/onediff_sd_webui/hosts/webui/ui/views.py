@@ -25,7 +25,7 @@ def status_line(text: str) -> str:
 
 def measurement_view(state: Comparison | str | None, share_done: float | None) -> str:
     if not isinstance(state, Comparison):
-        return _progress(state or "", share_done) if share_done is not None else message(state) if state else ""
+        return progress(state or "", share_done) if share_done is not None else message(state) if state else ""
     pictures = "".join(
         f'<figure><img src="{trial.thumbnail_url}" alt="{title}">'
         f"<figcaption><b>{title}</b><br>{_text(state.cost_of(trial))}</figcaption></figure>"
@@ -64,12 +64,12 @@ def _builds_view(builds: list[dict[str, Any]]) -> str:
     if not builds:
         return ""
     first, waiting = builds[0], f" ({len(builds) - 1} more to come)" if builds[1:] else ""
-    return _progress(
+    return progress(
         f"Building {_part(first)} {_size(first)} with {first['engine']}{waiting}", first["progress"] or None
     )
 
 
-def _progress(text: str, share: float | None) -> str:
+def progress(text: str, share: float | None) -> str:
     value = "" if share is None else f' value="{share:.2f}"'
     return f'<p class="onediff-busy">{_text(text)} <progress{value}></progress></p>'
 
@@ -82,7 +82,7 @@ def doctor_view(found: Sequence[checks.Check]) -> str:
 
     names, done = checks.names(), len(found)
     if done < len(names):
-        first = _progress(f"Checking {names[done]} ({done + 1} of {len(names)})", done / len(names))
+        first = progress(f"Checking {names[done]} ({done + 1} of {len(names)})", done / len(names))
     else:
         first = f"<p><b>{_text(checks.verdict(found))}</b></p>"
     rows = [(_text(check.name), outcome(check)) for check in found]
