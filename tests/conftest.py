@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -6,7 +7,8 @@ import torch
 import cuda_emulator
 from helpers import restart
 from onediff_sd_webui.cache import measurements
-from onediff_sd_webui.engines import toolchain
+from onediff_sd_webui.engines import private_compiler, toolchain
+from onediff_sd_webui.engines.diagnosis import INSTALL_COMPILER
 from onediff_sd_webui.engines.native import cpu_kernels
 from onediff_sd_webui.engines.oneflow import remote as oneflow
 from onediff_sd_webui.engines.registry import ENGINES
@@ -44,16 +46,27 @@ def no_build_is_left():
     ENGINES.loaded.pop("oneflow", None)  # and its count of crashes
 
 
+@pytest.fixture
+def no_compiler(tmp_path, monkeypatch):
+    """Neither the system's nor that of `install compiler`, whose folder gets an awkward name."""
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    for name in ("XDG_DATA_HOME", "LOCALAPPDATA"):
+        monkeypatch.setenv(name, str(tmp_path / "Jürgen 山田"))
+
+
 @pytest.fixture(scope="session")
 def emulator(tmp_path_factory):
     """A folder with the CUDA kernels, compiled for the CPU."""
+    if sys.platform != "linux" or not toolchain.cpp_compiler():
+        pytest.skip("the emulator needs Linux and g++")
     cuda_emulator.build(folder := tmp_path_factory.mktemp("emulator"))
     return folder
 
 
 def pytest_runtest_setup(item):
     obstacles = {"inductor": toolchain.why_no_kernels(CPU), "oneflow": oneflow.why_unavailable(CPU)}
-    obstacles["native"] = cpu_kernels.why_unsuited(CPU) or obstacles["inductor"]
+    obstacles["native"] = cpu_kernels.why_unsuited(CPU) or toolchain.why_no_kernel_compiler()
+    obstacles["compiler"] = None if private_compiler.installed_at() else INSTALL_COMPILER
     for engine, missing in obstacles.items():
         if item.get_closest_marker(engine) and missing:
             (pytest.fail if os.environ.get("ONEDIFF_TEST_ALL_ENGINES") else pytest.skip)(str(missing))

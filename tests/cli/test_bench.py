@@ -19,8 +19,7 @@ from onediff_sd_webui.samples.full_size import Part
 TINY = ["bench", "--narrow", "--size", "128", "--rounds", "2"]
 
 
-def test_a_race_measures_a_graph_against_eager_and_notes_who_failed(tmp_path, capsys, monkeypatch):
-    monkeypatch.setenv("CXX", "no-such-compiler")
+def test_a_race_measures_a_graph_against_eager_and_notes_who_failed(tmp_path, capsys, no_compiler):
     chart = tmp_path / "chart.svg"
     assert main([*TINY, "--work", "sd15", "--contenders", "replay", "native", "--json", "--chart", str(chart)]) == 0
     printed = capsys.readouterr()

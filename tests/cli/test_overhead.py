@@ -32,8 +32,7 @@ def test_each_setup_is_compiled_and_compared_with_eager(recent_diffusers, capsys
     assert torch.get_num_threads() == threads
 
 
-def test_the_stub_needs_no_compiler_and_gets_the_models_launches(recent_diffusers, capsys, monkeypatch):
-    monkeypatch.setenv("CXX", "no-such-compiler")
+def test_the_stub_needs_no_compiler_and_gets_the_models_launches(recent_diffusers, capsys, monkeypatch, no_compiler):
     monkeypatch.setattr(launch_costs, "cases", lambda: CASES[:1])
     bound, bind = set(), stub_driver.driver.Module.bind
     monkeypatch.setattr(stub_driver.driver.Module, "bind", lambda *given: bound.add(given[1]) or bind(*given))
@@ -52,8 +51,7 @@ def test_a_timed_launch_suits_its_kernel_and_stands_for_the_same_work(case, monk
         case.ours(*case.arguments)
 
 
-def test_without_the_kernels_nothing_is_timed(recent_diffusers, capsys, monkeypatch):
-    monkeypatch.setenv("CXX", "no-such-compiler")
+def test_without_the_kernels_nothing_is_timed(recent_diffusers, capsys, monkeypatch, no_compiler):
     monkeypatch.setitem(ENGINES.loaded, "native", Native("native"))
     assert main(["bench", "--overhead", *SHALLOW]) == 1
     assert "--overhead stub needs no compiler" in capsys.readouterr().err

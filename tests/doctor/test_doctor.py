@@ -46,10 +46,10 @@ def test_a_whole_install(cache_dir):
     assert not cache_dir.exists()
 
 
-def test_missing_engines_and_an_unusable_cache_leave_replay(tmp_path):
-    report = doctor(CXX="no-such-compiler", ONEDIFF_ONEFLOW_PYTHON=str(tmp_path), ONEDIFF_CACHE_DIR=__file__)
+def test_missing_engines_and_an_unusable_cache_leave_replay(tmp_path, no_compiler):
+    report = doctor(ONEDIFF_ONEFLOW_PYTHON=str(tmp_path), ONEDIFF_CACHE_DIR=__file__)
     assert [name for name, check in report.items() if not check["ok"]] == ["cache", "native", "inductor", "oneflow"]
-    assert "Install g++" in report["inductor"]["cure"]
+    assert "Install g++" in report["inductor"]["cure"] and "install compiler" in report["native"]["cure"]
     assert "ONEDIFF_ONEFLOW_PYTHON" in report["oneflow"]["detail"]
 
 

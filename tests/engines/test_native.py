@@ -65,7 +65,7 @@ def built(request, tmp_path_factory):
     if TARGETS[request.param] not in machine.cpu_features().split():
         pytest.skip(f"this processor cannot run code for {request.param}")
     folder = tmp_path_factory.mktemp("kernels")
-    return open_library(cpu_builder.compile_library(toolchain.cpp_compiler(), folder, request.param))
+    return open_library(cpu_builder.compile_library(toolchain.kernel_compiler(), folder, request.param))
 
 
 def poisoned(*shape):
@@ -358,11 +358,11 @@ def kernels_entry(cache_dir):
     return next(entry for entry in Store(cache_dir).entries() if entry.about.subject.part == "Kernels")
 
 
-def test_after_a_restart_it_needs_no_compiler_and_gives_the_same_bits(new_process, monkeypatch):
+def test_after_a_restart_it_needs_no_compiler_and_gives_the_same_bits(new_process, request):
     net, x = Net(), net_input()
     cold = by_engine("native", od.compile(net.forward, backend="native"), x)
     new_process()
-    monkeypatch.setenv("CXX", "no-such-compiler")
+    request.getfixturevalue("no_compiler")
     with counting() as moved:
         assert torch.equal(by_engine("native", od.compile(net.forward, backend="native"), x), cold)
     assert (moved.compiles, moved.cache_hits) == (0, 1)
@@ -380,9 +380,14 @@ def test_a_library_that_does_not_load_is_built_again(new_process, cache_dir):
 
 @pytest.mark.parametrize(
     ("compiler", "cause"),
-    [("no-such-compiler", "no C++ compiler was found"), (shutil.which("false"), "compiler failed")],
+    [
+        ("no-such-compiler", "no C++ compiler was found"),
+        pytest.param("false", "compiler failed", marks=pytest.mark.skipif(not shutil.which("false"), reason="Windows")),
+    ],
 )
-def test_without_a_working_compiler_replay_answers_and_says_why(compiler, cause, new_process, monkeypatch, caplog):
+def test_without_a_working_compiler_replay_answers_and_says_why(
+    compiler, cause, new_process, no_compiler, monkeypatch, caplog
+):
     new_process()
     monkeypatch.setenv("CXX", compiler)
     net, x = Net(), net_input()
@@ -430,11 +435,11 @@ def test_the_comparison_on_the_kernels_draws_none_of_the_hosts_random_numbers(ca
 
 
 @pytest.mark.parametrize("fault", [MemoryError(), OSError("failed to map segment from shared object")])
-def test_a_passing_fault_while_the_kernels_load_costs_no_entry(fault, new_process, cache_dir, monkeypatch):
+def test_a_passing_fault_while_the_kernels_load_costs_no_entry(fault, new_process, cache_dir, monkeypatch, request):
     net, x = Net(), net_input()
     by_engine("native", od.compile(net.forward, backend="native"), x)
     new_process()
-    monkeypatch.setenv("CXX", "no-such-compiler")
+    request.getfixturevalue("no_compiler")
     with monkeypatch.context() as patch:
         patch.setattr(cpu_kernels, "open_library", mock.Mock(side_effect=fault))
         assert error(od.compile(net.forward, backend="native")(x), net(x)) < 1e-4

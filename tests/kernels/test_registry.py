@@ -143,4 +143,4 @@ def test_a_struct_that_was_misread_does_not_compile(monkeypatch, tmp_path):
     monkeypatch.setitem(KERNELS["digest"].codes[Cpp].structs, "digest", Struct("Digest", {"out": ("pointer",)}))
     monkeypatch.setattr(registry, "KERNELS", {"digest": KERNELS["digest"]})
     with pytest.raises(RuntimeError, match="static assertion failed"):
-        cpu_builder.compile_library(toolchain.cpp_compiler(), tmp_path)
+        cpu_builder.compile_library(toolchain.kernel_compiler(), tmp_path)

@@ -59,9 +59,9 @@ class Native(Engine):
     def standing(self, task: Task) -> Standing:
         if _kernels_for(task.device).why_unsuited(task.device):
             return Standing.NEVER
-        if task.device.type == "cpu":
-            return Standing.FAVOURITE if self._suits_a_cpu(task) else Standing.NEVER
-        if obstacle := self.why_not(task):  # otherwise each kernel has been timed in its trial
+        if task.device.type == "cpu" and not self._suits_a_cpu(task):
+            return Standing.NEVER
+        if obstacle := self.why_not(task):  # otherwise, on a GPU, each kernel has been timed in its trial
             if (notice := f"auto does without {self.name}, because {obstacle}") not in stats().notices:
                 notify(notice)
             return Standing.NEVER
@@ -108,7 +108,7 @@ class Native(Engine):
     def _suits_a_cpu(self, task: Task) -> bool:
         on_torch = _INSTRUCTIONS.keys() - _halves_without_instructions()
         is_ours = not any(str(dtype) in task.text for dtype in on_torch)
-        return is_ours and task.model_bytes >= SMALLEST_MODEL_FOR_AUTO and not self.why_not(task)
+        return is_ours and task.model_bytes >= SMALLEST_MODEL_FOR_AUTO
 
     def _kernels_key(self, device: torch.device) -> str:
         return make_key(self.name, registry.identity(), toolchain.identity(), machine.identity(device))

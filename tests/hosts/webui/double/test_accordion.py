@@ -4,6 +4,7 @@ import html
 import importlib
 import re
 from types import SimpleNamespace
+from unittest import mock
 
 import gradio
 import pytest
@@ -13,7 +14,8 @@ from safetensors.torch import save_file
 
 from helpers import counting
 from onediff_sd_webui.doctor import checks
-from onediff_sd_webui.engines.diagnosis import WorkerLost, diagnose
+from onediff_sd_webui.engines import private_compiler
+from onediff_sd_webui.engines.diagnosis import EngineFailure, Finding, WorkerLost, diagnose
 
 SMALL = {"width": 64, "height": 64}
 CHOICES = [True, "replay", "A", 0.3, *["None", 1] * 5, "light"]
@@ -88,6 +90,17 @@ def test_an_engine_that_cannot_run_is_marked_with_the_cure(webui, actions, monke
     view = html.unescape(actions.live_views(webui.session, True, [])["engines"])
     assert "inductor cannot run here: no C++ compiler was found. Install g++" in view
     assert '["(native)", "", "", ' in view and "replay cannot" not in view
+
+
+@pytest.mark.skipif(not private_compiler.is_offered(), reason="it needs x86-64")
+def test_the_button_that_installs_a_compiler_says_what_came_of_it(webui, actions, shown, no_compiler, monkeypatch):
+    assert "press Install a compiler" in shown("engines")
+    install = mock.Mock(side_effect=[EngineFailure(Finding("<b>", "Try again")), True])
+    monkeypatch.setattr(private_compiler, "install", install)
+    (busy, failed), (_, done) = actions.install_compiler(), actions.install_compiler()
+    assert "<progress" in busy and "not installed because &lt;b&gt;. Try again." in failed and "is installed" in done
+    webui.cmd_opts.disable_extension_access = True
+    assert "may install nothing" in "".join(actions.install_compiler()) and install.call_count == 2
 
 
 @pytest.mark.parametrize("controls", [[], CHOICES])
