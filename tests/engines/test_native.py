@@ -310,6 +310,7 @@ def test_the_digest_of_a_weight_is_the_same_with_the_kernels_and_without(kernels
     assert torch.equal(digest_of([weight]), digest.reference([weight], factors_on(CPU))) and ran
 
 
+@pytest.mark.skipif(not scratch.is_pooled(1 << 30), reason="only Linux has the pool")
 def test_pooled_memory_comes_back_only_when_its_last_view_is_gone():
     pool = scratch.Pool()
     view = pool.empty(1024, 1024)[5]

@@ -1,5 +1,6 @@
 """Turns what a failing compiler or library printed into a cause and a cure."""
 
+import errno
 import re
 import sys
 from pathlib import Path
@@ -116,6 +117,8 @@ def is_out_of_memory(error: Exception) -> bool:
 
 def is_the_machines_fault(error: Exception) -> bool:
     """Such as a lack of memory, of disk space or of file handles. What was being loaded may be perfectly good."""
+    if isinstance(error, OSError) and error.errno == errno.ENOEXEC:  # how Windows refuses a damaged DLL
+        return False
     return is_out_of_memory(error) or (isinstance(error, OSError) and bool(error.errno or _NOT_MAPPED in str(error)))
 
 

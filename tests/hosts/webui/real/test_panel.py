@@ -319,6 +319,20 @@ def test_the_doctors_button(open_tab):
     tab.screenshot("doctor")
 
 
+def test_the_button_installs_a_compiler_from_pypi_for_the_next_image(open_tab, launch, no_compiler):
+    with launch(settings={"onediff_compiler_backend": "native"}) as server:
+        tab = open_tab(server=server)
+        tab.tick("advanced")
+        assert "OneDiff: replay" in tab.generate("a bridge")
+        expect(tab["details"]).to_contain_text("press Install a compiler")
+        tab["install_compiler"].click()
+        expect(tab["installed"].locator("progress")).to_be_visible()
+        expect(tab["installed"]).to_contain_text("The compiler is installed", timeout=600_000)
+        expect(tab["engines"]).not_to_contain_text("native cannot run")
+        assert "OneDiff: native" in tab.generate("a tower")
+        tab.screenshot("compiler")
+
+
 def test_the_three_choices_set_the_modes_and_follow_a_paste(open_tab):
     tab = open_tab()
     tab.tick()
