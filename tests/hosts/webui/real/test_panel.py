@@ -320,7 +320,8 @@ def test_the_doctors_button(open_tab):
 
 
 def test_the_button_installs_a_compiler_from_pypi_for_the_next_image(open_tab, launch, no_compiler):
-    with launch(settings={"onediff_compiler_backend": "native"}) as server:
+    settings = {"onediff_compiler_backend": "native"}
+    with launch("--api", "--enable-insecure-extension-access", settings=settings) as server:
         tab = open_tab(server=server)
         tab.tick("advanced")
         assert "OneDiff: replay" in tab.generate("a bridge")

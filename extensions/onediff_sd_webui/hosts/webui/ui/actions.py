@@ -7,7 +7,7 @@ import torch
 
 from ....doctor import checks
 from ....engines import private_compiler, toolchain
-from ....engines.diagnosis import EngineFailure
+from ....engines.diagnosis import INSTALL_COMPILER, EngineFailure
 from ....engines.registry import ENGINES
 from .. import cached_graphs, picks, settings
 from ..choices import is_a_lora
@@ -60,8 +60,8 @@ def delete(session: Session, row_id: str | None) -> str:
 
 def install_compiler() -> Iterator[str]:
     if settings.installs_are_forbidden():
-        refusal = "This WebUI is open to the network, so its page may install nothing."
-        yield views.message(f"{refusal} Run onediff-webui install compiler on its machine.", is_error=True)
+        refusal = "This WebUI was started with a flag such as --listen, so its page may install nothing."
+        yield views.message(f"{refusal} {INSTALL_COMPILER}", is_error=True)
         return
     yield views.progress(f"Installing a compiler from PyPI. It takes about {private_compiler.MEGABYTES} MB.", None)
     try:
