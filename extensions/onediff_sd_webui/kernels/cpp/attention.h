@@ -109,8 +109,9 @@ extern "C" Size attention(const Team& team, const Attention& job) {
   Size key_size = job.key_size, value_size = job.value_size, key_block = block_of(job.keys, MOST_KEYS, ROWS);
   Size value_stride = rounded_up(key_block, LANES);
   Size state_size = (key_size + value_size + 2) * PANEL, panels = parts(job.queries, PANEL);
-  Size most_panels = smaller(floats_in_second_cache() / 4 / state_size, panels * job.batch * job.heads / (4 * team.threads));
-  Size panel_block = block_of(panels, larger(2, most_panels), 1), blocks = parts(panels, panel_block);
+  Size in_the_cache = larger(2, floats_in_second_cache() / 3 / state_size);
+  Size for_all_threads = larger(1, panels * job.batch * job.heads / (4 * team.threads));
+  Size panel_block = block_of(panels, smaller(in_the_cache, for_all_threads), 1), blocks = parts(panels, panel_block);
   Size scratch = panel_block * state_size + key_block * (PANEL + key_size) + value_size * value_stride;
 
   return team.run(job.batch * job.heads * blocks, scratch, [&](Size task, float* states) {

@@ -55,13 +55,16 @@ struct Winograd : Convolution {
   Winograd(const Convolution& job, Size threads) : Convolution(job) {
     out_height = (height << doubles) + 2 * padding - 2, out_width = (width << doubles) + 2 * padding - 2;
     down = parts(out_height, 4), across = parts(out_width, 4), tiles = batch * down * across;
-    tile_block = block_of(tiles, MOST_TILES, 1), tile_blocks = parts(tiles, tile_block);
-    // Dividing the outputs repeats the input's transform, so only as far as it takes to keep each thread busy.
-    Size panels = parts(outputs, PANEL), shares = 1;
-    while (shares < panels && tile_blocks * shares % threads && tile_blocks * shares < 6 * threads) shares++;
-    panel_block = parts(panels, shares), panel_blocks = parts(panels, panel_block);
+    tile_block = block_of(tiles, MOST_TILES, 1);
     // So that the transformed weights are still in the core's own cache when they are used.
     depth_block = block_of(inputs, tile_block <= FEW_TILES ? 32 : 64, LANES);
+    // Dividing the tiles repeats the weights' transform, and dividing the outputs repeats the input's. So both go
+    // only as far as it takes to keep each thread busy.
+    Size panels = parts(outputs, PANEL), shares = 1;
+    tile_block = smaller(tile_block, larger(2 * ROWS, parts(tiles, parts(3 * threads, panels))));
+    tile_blocks = parts(tiles, tile_block);
+    while (shares < panels && tile_blocks * shares % threads && tile_blocks * shares < 6 * threads) shares++;
+    panel_block = parts(panels, shares), panel_blocks = parts(panels, panel_block);
     points_plane = tile_block * depth_block + SKEW, points_size = parts(inputs, depth_block) * 36 * points_plane;
     weights_plane = depth_block * PANEL + SKEW, sums_plane = tile_block * PANEL + SKEW;
     staged_size = 6 * STAGED_WIDTH * depth_block;
@@ -125,7 +128,8 @@ struct Winograd : Convolution {
       alignas(64) float taps[9 * LANES * PANEL], widened[LANES * 9 * LANES];
       for (Size lane = 0; lane < PANEL; lane += LANES) {
         Size rows = smaller(LANES, outputs - output - lane);
-        Floats from = weight.read(((output + lane) * inputs + channel + start) * 9, 9 * inputs, rows, 9 * count, widened);
+        Size first = ((output + lane) * inputs + channel + start) * 9;
+        Floats from = weight.read(first, 9 * inputs, rows, 9 * count, widened);
         pack_transposed(taps + lane, PANEL, from.values, from.stride, rows, 9 * count);
       }
       for (Size at = 0; at < count * PANEL; at += LANES) {

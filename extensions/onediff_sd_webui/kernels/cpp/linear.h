@@ -15,7 +15,7 @@ struct Linear {
 };
 
 // A tile's rows stay in the first cache while it goes through the panels.
-constexpr Size LONGEST_DEPTH = LANES == 16 ? 1280 : 320, TALLEST_BLOCK = LANES == 16 ? 1024 : 512;
+constexpr Size LONGEST_DEPTH = LANES == 16 ? 1280 : 320, TALLEST_BLOCK = LANES == 16 ? 1024 : 512, SHORTEST_BLOCK = 48;
 
 // Each block of the depth is summed from zero and then added, which keeps more digits than one long sum.
 struct DeepSums : Stored {
@@ -57,8 +57,10 @@ static Size run_linear(const Team& team, const Linear& job) {
   Size panel_width = job.gated ? PANEL / 2 : PANEL;
   Size depth_block = block_of(job.depth, PER_WORD * LONGEST_DEPTH, PER_WORD * LANES);
   Size most_words = rounded_up(parts(depth_block, PER_WORD), LANES);
-  Size row_block = block_of(job.rows, TALLEST_BLOCK, ROWS), row_blocks = parts(job.rows, row_block);
   Size panels = parts(job.width, panel_width), room = floats_in_second_cache() * 2 / 5;
+  // Each block of rows packs the weight again, so there are more only where threads would be idle.
+  Size tallest = smaller(TALLEST_BLOCK, larger(SHORTEST_BLOCK, parts(job.rows, parts(4 * team.threads, panels))));
+  Size row_block = block_of(job.rows, tallest, ROWS), row_blocks = parts(job.rows, row_block);
   Size most_panels = smaller(room / (PANEL * most_words), panels * row_blocks / (4 * team.threads));
   Size panel_block = block_of(panels, larger(1, most_panels), 1), panel_blocks = parts(panels, panel_block);
   Size panels_size = panel_block * PANEL * most_words, packed_size = panels_size + LANES * (most_words + depth_block);

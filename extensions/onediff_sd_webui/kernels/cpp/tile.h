@@ -95,8 +95,9 @@ INLINE void multiply_tile(const Sums& sums, const Factors& factors, Size row, Up
 template <int HEIGHT, bool IN_PAIRS, typename Sums>
 static __attribute__((noinline)) void multiply_tiles(const Sums& sums, const Factors& factors, Size row, Size end,
                                                      Upcoming& upcoming) {
-  if constexpr (Sums::ONE_TILE_TO_A_CALL || HEIGHT < ROWS) multiply_tile<HEIGHT, IN_PAIRS>(sums, factors, row, upcoming);
-  else {
+  if constexpr (Sums::ONE_TILE_TO_A_CALL || HEIGHT < ROWS) {
+    multiply_tile<HEIGHT, IN_PAIRS>(sums, factors, row, upcoming);
+  } else {
     const Sums own_sums = sums;
     const Factors own_factors = factors;
     for (; row < end; row += HEIGHT) multiply_tile<HEIGHT, IN_PAIRS>(own_sums, own_factors, row, upcoming);
@@ -108,9 +109,8 @@ static void multiply(const Sums& sums, const Factors& factors, Size rows, Upcomi
   static constexpr decltype(&multiply_tiles<1, IN_PAIRS, Sums>) BY_HEIGHT[] = {
       multiply_tiles<1, IN_PAIRS>, multiply_tiles<2, IN_PAIRS>, multiply_tiles<3, IN_PAIRS>,
       multiply_tiles<4, IN_PAIRS>, multiply_tiles<5, IN_PAIRS>, multiply_tiles<6, IN_PAIRS>};
-  Size row = 0;
-  if (!Sums::ONE_TILE_TO_A_CALL && rows >= 2 * ROWS)
-    multiply_tiles<ROWS, IN_PAIRS>(sums, factors, 0, row = (rows / ROWS - (rows % ROWS > 0)) * ROWS, upcoming);
+  Size row = Sums::ONE_TILE_TO_A_CALL || rows < 2 * ROWS ? 0 : (rows / ROWS - (rows % ROWS > 0)) * ROWS;
+  if (row) multiply_tiles<ROWS, IN_PAIRS>(sums, factors, 0, row, upcoming);
   for (Size height; row < rows; row += height) {
     Size left = rows - row;
     height = left > ROWS && left < 2 * ROWS ? left / 2 : smaller(left, ROWS);  // a thin last one would be slow

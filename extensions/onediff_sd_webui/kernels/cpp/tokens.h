@@ -87,7 +87,8 @@ extern "C" Size term_rows(const Team& team, const Term& job) {
     float *out = at(job.out), *x = at(job.x), *factor = at(job.factor), *addend = at(job.addend);
     for (Size c = 0, left = job.extent.width; left > 0; c += LANES, left -= LANES) {
       Vector value = load(x + c, left);
-      if (job.activation) value = job.activation == SILU ? silu(value) : job.activation == GELU ? gelu(value) : tanh_gelu(value);
+      if (job.activation == GELU) value = gelu(value);
+      else if (job.activation) value = job.activation == SILU ? silu(value) : tanh_gelu(value);
       if (factor) value *= load(factor + c, left);
       if (addend) value += load(addend + c, left);
       store(out + c, value, left);
