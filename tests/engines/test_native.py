@@ -270,6 +270,14 @@ def test_a_kernel_is_never_given_memory_of_another_size(built, weight, monkeypat
         native_linear.on_its_code(torch.ones(2, 8), weight, None, False, None)
 
 
+@pytest.mark.parametrize(
+    ("rows", "outputs", "op"), [(2, 1280, "linear"), (512, 8, "linear"), (16, 1280, "native_linear")]
+)
+def test_a_thin_layer_is_left_to_onednn(kernels, rows, outputs, op):
+    weight, x = torch.randn(outputs, 1280), torch.randn(rows, 1280)
+    assert rewritten(use_cpp_kernels, lambda x: functional.linear(x, weight), [x], [weight]) == [op]
+
+
 def test_a_resblock_becomes_two_tables_and_three_matmuls(kernels):
     first, second, skip = torch.randn(32, 16, 3, 3), torch.randn(32, 32, 3, 3), torch.randn(32, 16, 1, 1)
 

@@ -1,5 +1,6 @@
 """Puts a CPU's work onto our C++ kernels, each with the norm, gate or sum beside it."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -16,6 +17,7 @@ from ...kernels.declared.norm_table import native_norm_table, native_normalise
 from ...kernels.declared.tokens import Norm, joined_norms
 from ...passes.declared import use_patterns
 from ...passes.host_calls import can_read_at, fuse, insertion_point
+from ...passes.onednn import is_large
 from ...passes.patterns import (
     added_to,
     doubled_image,
@@ -30,6 +32,7 @@ from ...passes.patterns import (
 from ...passes.tokens import use_token_kernels
 from ...passes.widening import read_weights_as_stored, widen_layers
 
+_THINNEST = 16
 _TO_PIXELS, _TO_CHANNELS = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
@@ -49,7 +52,7 @@ def use_cpp_kernels(graph: fx.Graph, widened: Collection[torch.dtype] = ()) -> N
         if is_call(linear, "linear") and is_plain_linear(linear):
             fuse(node, native_linear, *linear.args, True, None)
     for node in calls(graph, "linear"):
-        if is_plain_linear(node):
+        if is_plain_linear(node) and not _is_quicker_on_onednn(node):
             _replace_with_its_sum(node, native_linear, *node.args, False)
     for node in calls(graph, "layer_norm"):
         x, shape, weight, bias, eps = node.args
@@ -62,6 +65,13 @@ def use_cpp_kernels(graph: fx.Graph, widened: Collection[torch.dtype] = ()) -> N
 def _plain_attention(node: Any) -> tuple[Any, ...] | None:
     is_plain = is_cpu_fp32(node) and is_plain_attention(node) and spec(node.args[0]).shape[:3] == spec(node).shape[:3]
     return (*node.args[:3], node.args[5]) if is_plain else None
+
+
+def _is_quicker_on_onednn(node: Any) -> bool:
+    """A few rows do not repay packing the weight, and a few outputs leave most of a panel empty."""
+    outputs = spec(node.args[1]).shape[0]
+    is_thin = min(outputs, math.prod(spec(node).shape) // outputs) < _THINNEST
+    return is_thin and is_large(node) and not widens(node.args[1])
 
 
 def _group_norm(graph: fx.Graph, node: Any) -> None:
@@ -88,7 +98,7 @@ def _convolution(graph: fx.Graph, node: Any) -> None:
         takes_the_norm_in = is_call(x, "native_normalise") and can_read_at(node, x.args)
         x, table, then_silu = x.args if takes_the_norm_in else (small or x, None, False)
         _replace_with_its_sum(node, native_conv, x, weight, bias, padding, table, then_silu, small is not None)
-    elif window == (1, 1) and padding == 0:
+    elif window == (1, 1) and padding == 0 and not _is_quicker_on_onednn(node):
         _as_linear(graph, node)
 
 
