@@ -175,7 +175,7 @@ def test_a_vae(comfyui):
 
     fast, plain = comfyui.run(build(None)), comfyui.run(build(unchanged))
     assert (fast.graph_calls, fast.eager_calls, plain.graph_calls) == (2, 0, 0)
-    assert lines(fast.shown["VaeSpeedup"]) == [SPED_UP, "Compiled 100% of the VAE, counted by weights."]
+    assert lines(fast.shown["VaeSpeedup"]) == ["Compiled 100% of the VAE, counted by weights."]
     assert error(fast.all[1], plain.all[1]) < 1e-2  # the encoder's result is sampled
 
 
@@ -239,7 +239,7 @@ def test_the_originals_loader_and_boosters(comfyui):
     picture = comfyui.run(flow)
     assert (picture.graph_calls, picture.eager_calls) == (11, 0)
     assert lines(picture.shown[name]) == [
-        SPED_UP,
+        f"In 1 of 2 passes: {SPED_UP}",  # only a denoiser's step has a figure
         "Compiled 100% of the model and 100% of the VAE, counted by weights.",
         "Slightly changed by step cache (strong).",
     ]
