@@ -10,6 +10,7 @@ from onediff_sd_webui.cache import measurements
 from onediff_sd_webui.engines import private_compiler, toolchain
 from onediff_sd_webui.engines.diagnosis import INSTALL_COMPILER
 from onediff_sd_webui.engines.native import cpu_kernels
+from onediff_sd_webui.engines.native.engine import Native
 from onediff_sd_webui.engines.oneflow import remote as oneflow
 from onediff_sd_webui.engines.registry import ENGINES
 
@@ -50,6 +51,7 @@ def no_build_is_left():
 def no_compiler(tmp_path, monkeypatch):
     """Neither the system's nor that of `install compiler`, whose folder gets an awkward name."""
     monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setitem(ENGINES.loaded, "native", Native("native"))  # which has not built its kernels yet
     for name in ("XDG_DATA_HOME", "LOCALAPPDATA"):
         monkeypatch.setenv(name, str(tmp_path / "Jürgen 山田"))
 
