@@ -107,6 +107,10 @@ def input_accordion(value, label, elem_id):
         yield tick
 
 
+class EmptyRunner:
+    scripts = alwayson_scripts = selectable_scripts = ()
+
+
 class Processing(SimpleNamespace):
     def __init__(self, **fields):
         usual = {"prompt": "", "width": 256, "height": 256, "batch_size": 1, "scripts": None, "script_args": None}
@@ -159,7 +163,7 @@ class FakeWebUI:
                 StableDiffusionProcessingTxt2Img=Processing,
             ),
             script_callbacks=self.callbacks,
-            scripts=SimpleNamespace(Script=Script, scripts_data=[]),
+            scripts=SimpleNamespace(Script=Script, ScriptRunner=EmptyRunner, scripts_data=[]),
             sd_hijack_optimizations=self.attention,
             sd_models=SimpleNamespace(model_data=self.model_data, unload_model_weights=lambda: None),
             sd_unet=self.sd_unet,

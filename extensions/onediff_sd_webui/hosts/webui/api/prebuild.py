@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from modules import call_queue, processing, shared
+from modules import call_queue, processing, scripts, shared
 from PIL import Image
 
 from ....engines.registry import EAGER, ENGINES
@@ -147,9 +147,10 @@ def _processing_for(order: Order) -> Any:
     fields.update(steps=_STEPS, sampler_name="Euler", seed=0, restore_faces=False)
     fields.update(do_not_save_samples=True, do_not_save_grid=True)
     fields.update(sd_model=shared.sd_model)  # reading it waits for the load at start-up, which a job would run into
-    if not order.img2img:
-        return processing.StableDiffusionProcessingTxt2Img(**fields)
-    grey = Image.new("RGB", (order.width, order.height), "grey")
-    return processing.StableDiffusionProcessingImg2Img(
-        init_images=[grey], denoising_strength=1, override_settings={"save_init_img": False}, **fields
-    )
+    if order.img2img:
+        grey = Image.new("RGB", (order.width, order.height), "grey")
+        fields.update(init_images=[grey], denoising_strength=1, override_settings={"save_init_img": False})
+    kind = processing.StableDiffusionProcessingImg2Img if order.img2img else processing.StableDiffusionProcessingTxt2Img
+    job = kind(**fields)
+    job.scripts, job.script_args = scripts.ScriptRunner(), ()  # an empty one, since reForge cannot do without
+    return job
