@@ -31,6 +31,8 @@ class Module(cuda_emulator.Module):
 cuda_emulator.install(folder, setattr)
 torch.cuda.set_device, cards.chip_of, driver.Module = lambda _: None, lambda _: 86, Module
 nvrtc.Compiler = lambda: SimpleNamespace(compile=lambda dtype, _chip: bytes(folder / f"{dtype}.so"))
+# torch 2.1 has no fp16 convolution on a CPU.
+gpu_builder._convolve = lambda operands: [torch.conv2d(x.float(), w.float(), padding=1) for x, w in operands]
 gpu_builder.TYPICAL = (2, 64, 4, 4)
 gpu_trials.race = lambda *_: {"ours": {"is slow": 1.2, "is level": 1.05}.get(faults.get(trying[-1]), 0.5), "torch": 1}
 

@@ -170,10 +170,11 @@ class TestAttention:
         assert error(by_graph(compiled, q, k), functional.scaled_dot_product_attention(q, k, k)) < TOLERANCE
         assert "fused_attention" in [op.name for op in compiled.executables[0].runner.program.body.ops]
 
-    @pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch's order is fixed")
     @pytest.mark.parametrize("first", ["CUDNN_ATTENTION", "EFFICIENT_ATTENTION"])
     @pytest.mark.parametrize("why", ["a mask", "causal", "little VRAM", "a busy machine"])
     def test_without_a_clear_race_it_gives_the_hosts_bits_also_after_a_restart(self, first, why, monkeypatch):
+        if torch.__version__ < "2.6":
+            pytest.skip("this torch's order is fixed")
         from torch.nn.attention import SDPBackend, sdpa_kernel
 
         def attend(q, mask):

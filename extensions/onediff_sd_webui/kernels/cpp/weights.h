@@ -17,9 +17,11 @@ INLINE Vector from_float16(Halves bits) {
 #elif defined(__F16C__)
   return _mm256_cvtph_ps((__m128i)bits);
 #else
-  Integers wide = __builtin_convertvector(bits, Integers), size = (wide & 0x7fff) << 13;
-  Integers is_not_finite = size >= 0x7c00 << 13;
-  return (Vector)((Integers)((Vector)size * 0x1p112f) | (is_not_finite & 0x7f800000) | (wide >> 15) << 31);
+  // No float on the way is subnormal, since the host may have those flushed to zero.
+  Integers wide = __builtin_convertvector(bits, Integers), size = wide & 0x7fff;
+  Integers tiny = (Integers)(__builtin_convertvector(size, Vector) * 0x1p-24f), is_tiny = size < 0x400;
+  Integers normal = ((size << 13) + (112 << 23)) | ((size >= 0x7c00) & 0x7f800000);
+  return (Vector)((tiny & is_tiny) | (normal & ~is_tiny) | (wide >> 15) << 31);
 #endif
 }
 
