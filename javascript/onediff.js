@@ -57,11 +57,17 @@ var onediff = {
         });
     },
 
+    // A preset can mean more than its modes, so the same modes picked one by one are not it.
+    chosenPreset(tab) {
+        return onediff.element(tab, "chosen_preset").querySelector("input, textarea");
+    },
+
     showPreset(tab) {
         const view = onediff.element(tab, "presets");
         const presets = [...view.querySelectorAll("[data-onediff-levels]")];
         for (const preset of presets) {
-            preset.checked = onediff.modesOf(preset).every((mode) => mode.isSet);
+            const isChosen = preset === presets[0] || preset.value === onediff.chosenPreset(tab).value;
+            preset.checked = isChosen && onediff.modesOf(preset).every((mode) => mode.isSet);
         }
         view.querySelector(".onediff-own-mix").hidden = presets.some((preset) => preset.checked);
     },
@@ -133,6 +139,7 @@ var onediff = {
         } else if (target.dataset.onediffCopy) {
             onediff.copy(target);
         } else if (target.dataset.onediffLevels) {
+            onediff.type(onediff.chosenPreset(onediff.tabOf(target)), target.value);
             for (const mode of onediff.modesOf(target).filter((each) => !each.isSet)) mode.input.click();
         }
     },

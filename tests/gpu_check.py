@@ -40,15 +40,15 @@ class Race(NamedTuple):
         return f"{self.work} on {' and '.join(self.contenders)}"
 
 
-FIRST = "TestKernels or TestFastMath or TestAttention"
-QUICK = [Tests("kernels, fast math and attention", FIRST), Race("sd15", ("native",))]
+FIRST = "TestKernels or TestFastMath or TestInt8 or TestAttention"
+QUICK = [Tests("kernels, modes and attention", FIRST), Race("sd15", ("native",))]
 REQUIRED = [
     *QUICK,
     Tests("captures and full-size models", f"not ({FIRST} or built_engine)"),
     Tests("captures under cudaMallocAsync", "TestCaptures", (("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync"),)),
     Race("sdxl", ("native", "fast-math")),
     Race("vae", ("native",)),
-    Race("flux", ("native",)),
+    Race("flux", ("native", "int8")),
 ]
 # These get what time is left, and only a failed test among them fails the check.
 FURTHER = [
@@ -58,6 +58,7 @@ FURTHER = [
         (("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),),  # or an access beyond a tensor would stay inside a cached block
         ("compute-sanitizer", "--error-exitcode", "1"),
     ),
+    Race("flux", ("compile", "int8")),
     Race("sd15", ("compile", "replay")),
     Race("sdxl", ("compile", "replay")),
     Tests("Inductor and OneFlow", "built_engine"),

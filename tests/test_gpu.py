@@ -30,6 +30,7 @@ from onediff_sd_webui.kernels.declared.rows import biased_sum
 from onediff_sd_webui.kernels.declared.tokens import Norm, joined_norms
 from onediff_sd_webui.kernels.registry import DTYPES, KERNELS, LOADED, Loaded
 from onediff_sd_webui.modes.fast_math import trial as fast_trial
+from onediff_sd_webui.modes.int8 import trial as int8_trial
 from onediff_sd_webui.runtime import overflow
 from onediff_sd_webui.runtime.job import Settings
 from onediff_sd_webui.runtime.model import CompiledModel
@@ -160,6 +161,28 @@ class TestFastMath:
         for level in (0.01, 0.01, 300, 300):
             x = level * (1 + torch.rand(64, 2048, device="cuda")).half()
             assert by_graph(net, x).isfinite().all()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+class TestInt8:
+    """Forced on, since a card may gain too little."""
+
+    def test_it_passes_its_trial(self, dtype):
+        _, verdicts = gpu_trials.try_each(int8_trial.WORKER, {"dtype": dtype}, [dtype], CARD)
+        print(verdicts)
+        assert set(verdicts[dtype]) == {"ours", "torch"}, verdicts
+
+    def test_it_is_near_eager_captured_and_follows_a_lora(self, dtype, monkeypatch):
+        monkeypatch.setattr(int8_trial, "LEAST_GAIN", 0)
+        layers = torch.nn.LayerNorm(1024), torch.nn.Linear(1024, 4096), torch.nn.GELU(), torch.nn.Linear(4096, 1024)
+        eager = torch.nn.Sequential(*layers).to(CARD, getattr(torch, dtype))
+        compiled = od.compile(eager.forward, backend="native", options={"int8": True})
+        with counting() as moved:
+            for _ in range(6):
+                x = torch.randn(1, 600, 1024).to(eager[1].weight)
+                assert 1e-3 < error(by_graph(compiled, x), eager(x)) < 0.04
+                merge_a_lora(eager)
+        assert (moved.compiles, moved.captures, report_of(compiled).modes) == (1, 1, {"int8": True})
 
 
 class TestAttention:

@@ -28,6 +28,15 @@ def test_native_launches_and_moves_a_share_of_what_each_baseline_does(work, caps
     assert all(size > 10_000 for size in figures["kernels"]["cubin_bytes"].values())
 
 
+def test_int8_adds_its_launches_and_the_weights_that_it_reads():
+    with torch.device("meta"):
+        layer, x = nn.Sequential(nn.Linear(1024, 2048)).half(), torch.empty(512, 1024).half()
+    counts = gpu_plan.count(layer, [x], ["native", "int8"])
+    assert counts["int8"]["launches"] - counts["native"]["launches"] == 3
+    rounded, finished = 3 * (x.numel() + layer[0].weight.numel()), 6 * 512 * 2048
+    assert counts["int8"]["bytes"] - counts["native"]["bytes"] == pytest.approx(rounded + finished, rel=0.01)
+
+
 def test_the_counts_of_one_layer_are_those_worked_out_by_hand():
     with torch.device("meta"):
         layers = nn.Sequential(nn.GroupNorm(32, 64), nn.SiLU(), nn.Conv2d(64, 64, 1)).half()

@@ -13,6 +13,7 @@ from onediff_sd_webui.kernels import scratch
 from onediff_sd_webui.kernels.cpp import launches
 from onediff_sd_webui.kernels.declared.attention import native_attention
 from onediff_sd_webui.kernels.declared.convolution import native_conv
+from onediff_sd_webui.kernels.declared.int8 import native_int8_linear
 from onediff_sd_webui.kernels.declared.linear import native_linear
 
 pytestmark = [pytest.mark.native, pytest.mark.skipif(sys.platform != "linux", reason="it stands in for GOMP_parallel")]
@@ -25,6 +26,7 @@ def layers_at(side, channels):
     heads = tokens.unflatten(-1, (8, -1)).transpose(1, 2)
     yield "linear", native_linear, (tokens, torch.empty(channels, channels), None, False, None)
     yield "GEGLU", native_linear, (tokens, torch.empty(8 * channels, channels), None, True, None)
+    yield "int8", native_int8_linear, (tokens, torch.empty(channels, channels), None, False, None)
     if side > 8:  # which has too few tiles and queries to divide
         yield "3x3", native_conv, (image, torch.empty(channels, channels, 3, 3), None, 1, None, False, False, None)
         yield "attention", native_attention, (heads, heads, heads, None)

@@ -21,21 +21,27 @@ from helpers import (
     report_of,
     restart,
 )
-from onediff_sd_webui.graph import serialise
+from onediff_sd_webui.cache.graphs import Graphs
 from onediff_sd_webui.graph.nodes import Ineligible, spec
-from onediff_sd_webui.modes.int8 import kernels as int8
-from onediff_sd_webui.modes.int8 import mode
+from onediff_sd_webui.hosts.python.host import PythonHost
+from onediff_sd_webui.kernels.cuda import cards
+from onediff_sd_webui.modes import presets
+from onediff_sd_webui.modes.fast_math import trial as fast_trial
+from onediff_sd_webui.modes.int8 import layers, matmul, mode
 from onediff_sd_webui.modes.int8 import trial as int8_trial
-from onediff_sd_webui.modes.int8.rewrite import layers_for_int8
-from onediff_sd_webui.weights import derived
+from onediff_sd_webui.runtime.job import Settings
+from onediff_sd_webui.runtime.model import CompiledModel
 
 INT8 = {"int8": True}
+on_both_engines = pytest.mark.parametrize("backend", ["replay", pytest.param("native", marks=pytest.mark.native)])
 
 
 @pytest.fixture(autouse=True)
 def any_gain_will_do(monkeypatch):
     """Or a busy machine would decide."""
     monkeypatch.setattr(int8_trial, "LEAST_GAIN", 0)
+    monkeypatch.setattr(int8_trial, "_ON_A_CPU", (64, 256, 256))
+    monkeypatch.setattr(layers, "ON_ONEDNN", layers.IN_CPP)
 
 
 def wide_unet():
@@ -46,19 +52,18 @@ def inputs():
     return torch.randn(1, 4, 16, 16).repeat(2, 1, 1, 1), torch.full((2,), 500.0), torch.randn(2, 77, 256)
 
 
-def int8_bytes(model):
-    return model._onediff.memory.derived.bytes_for("int8")
+def derived_from_weights(model):
+    programs = (each.runner.program for each in model._onediff.executables(whole=True))
+    return [each.op.name for program in programs for each in program.derived if not each.inputs]
 
 
-@pytest.mark.parametrize("backend", ["replay", pytest.param("native", marks=pytest.mark.native)])
-def test_it_is_near_eager_and_a_lora_quantises_again_without_a_compile(backend, monkeypatch):
-    monkeypatch.setattr(derived, "SMALLEST_BUDGET", 0)
-    monkeypatch.setattr(derived, "SHARE_ON_A_CPU", 0)
+@on_both_engines
+def test_it_is_near_eager_and_follows_a_lora_with_no_compile_and_no_copy(backend):
     plain, given = wide_unet(), inputs()
     unet = od.compile(copy.deepcopy(plain), backend=backend, options=INT8)
     before = by_engine(backend, unet, *given)
     assert 1e-4 < error(before, plain(*given)) < 0.03 and torch.equal(by_graph(unet, *given), before)
-    assert int8_bytes(unet) > 4e6
+    assert report_of(unet).modes == INT8 and not any("int8" in each for each in derived_from_weights(unet))
     for each in (unet, plain):
         torch.manual_seed(1)
         merge_a_lora(each.middle_block[1].transformer_blocks[0].ff)
@@ -69,21 +74,49 @@ def test_it_is_near_eager_and_a_lora_quantises_again_without_a_compile(backend, 
     assert error(by_graph(od.compile(unet, backend=backend), *given), plain(*given)) < 1e-5  # not int8's cache entry
 
 
-def test_a_layer_under_a_peft_lora_is_held_in_int8_once():
+@on_both_engines
+@pytest.mark.parametrize("stored", [torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2])
+def test_a_narrow_weight_gives_the_bits_of_its_wide_copy(backend, stored):
+    x, weight = torch.randn(64, 320), torch.randn(256, 320).to(stored)
+    narrow, wide = (
+        od.compile(lambda x, each=each: functional.linear(x, each.float()), backend=backend, options=INT8)
+        for each in (weight, weight.float())
+    )
+    assert torch.equal(by_graph(narrow, x), by_graph(wide, x)) and report_of(narrow).modes == INT8
+    assert "cast" not in {op.name for op in narrow.executables[0].runner.program.body.ops}
+
+
+def test_it_reaches_a_layer_under_a_peft_lora():
     net, x = od.compile(nn.Sequential(nn.Linear(256, 512)), options=INT8), torch.randn(1, 64, 256)
-    before, held = by_graph(net, x), int8_bytes(net)
+    before = by_graph(net, x)
     peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["0"], init_lora_weights=False), net)
-    assert error(by_graph(net.eval(), x), before) > 0.1
-    assert int8_bytes(net) == held > 0
+    after = by_graph(net.eval(), x)
+    assert 1e-3 < error(after, od.restore(net)(x)) < 0.03 < error(after, before)
 
 
 def test_the_layers_of_the_text_and_the_timestep_stay_in_floating_point():
     unet = ldm_unet(model_channels=64, channel_mult=[1, 4], context_dim=256)
-    given = torch.randn(32, 4, 4, 4), torch.rand(32), torch.randn(32, 77, 256)
+    given = torch.randn(64, 4, 4, 4), torch.rand(64), torch.randn(64, 7, 256)
     graph, _, _ = record(unet, given, list(unet.parameters()))
-    layers = layers_for_int8(graph)
-    assert {spec(layer).shape[:2] for layer in layers} == {(32, 4)}
-    assert len(layers) == 4 * 8  # transformers, and the layers of each that read the image
+    chosen = layers.layers_for_int8(graph, "linear", layers.IN_CPP)
+    assert {spec(layer).shape[:2] for layer in chosen} == {(64, 4)}
+    assert len(chosen) == 4 * 8  # transformers, and the layers of each that read the image
+
+
+@on_both_engines
+@pytest.mark.parametrize(("tokens", "width"), [(63, 256), (64, 192), (64, 288)])
+def test_a_layer_that_does_not_suit_stays_exact_and_it_says_so(backend, tokens, width, caplog):
+    net, x = nn.Sequential(nn.Linear(width, 512)), torch.randn(tokens, width)
+    expected = net(x)
+    assert error(by_graph(od.compile(net, backend=backend, options=INT8), x), expected) < 1e-5
+    assert report_of(net).modes == {} and caplog.text.count("int8 is off because no layer suits it") == 1
+
+
+def test_it_is_not_named_where_this_engine_left_it_nothing(monkeypatch, caplog):
+    monkeypatch.setattr(layers, "ON_ONEDNN", layers.Limits(65, 256))
+    net = od.compile(nn.Sequential(nn.Linear(256, 256)), backend="replay", options=INT8)
+    by_graph(net, torch.randn(64, 256))
+    assert report_of(net).modes == {} and "int8 is off because no layer suits it" in caplog.text
 
 
 def test_with_the_step_cache():
@@ -93,47 +126,29 @@ def test_with_the_step_cache():
     assert 0 < error(shallow, full) < 0.1 and report_of(unet).modes == {**INT8, "step_cache": "light"}
 
 
-def test_a_token_of_any_size_keeps_its_precision_and_a_nan_survives():
-    x, weight = torch.randn(40, 256) * torch.logspace(-12, 12, 40)[:, None], torch.randn(264, 256)
-    x[0], x[1, 5], x[2, 5], weight[3] = 0, torch.nan, torch.inf, 0
-    actual = int8.int8_linear(int8.int8_rows(x), int8.int8_weight(weight), None, False, (40, 264), x.dtype)
-    assert not actual[0].any() and not actual[1:3].isfinite().any() and not actual[3:, 3].any()
-    assert max(map(error, actual[3:], functional.linear(x, weight)[3:])) < 0.03
-
-
-def test_without_vnni_no_sum_overflows():
+def test_without_vnni_no_sum_overflows_on_onednn():
     code = """
         import torch
-        from onediff_sd_webui.modes.int8 import kernels as int8
-        x, weight = torch.ones(64, 512), torch.ones(256, 512)
-        out = int8.int8_linear(int8.int8_rows(x), int8.int8_weight(weight), None, False, (64, 256), x.dtype)
-        print(int8.largest_cpu_weight(), round(out.min().item()), round(out.max().item()))
+        from onediff_sd_webui.modes.int8 import matmul
+        largest = matmul.largest_weight(torch.device("cpu"))
+        sums = matmul.int8_matmul(*(torch.full((64, 512), each, dtype=torch.int8) for each in (127, largest)))
+        print(largest, *(sums / 127 / largest).unique().tolist())
     """
-    assert python(code, env={"ONEDNN_MAX_CPU_ISA": "AVX2"}).communicate()[0].split() == ["63", "512", "512"]
+    assert python(code, env={"ONEDNN_MAX_CPU_ISA": "AVX2"}).communicate()[0].split() == ["63", "512.0"]
 
 
-@pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize("has_bias", [False, True])
-def test_without_vnni_a_wide_layer_gives_the_same_in_bands(monkeypatch, gated, has_bias):
-    monkeypatch.setattr(int8, "largest_cpu_weight", lambda: 63)
-    x, layer = torch.randn(2, 20, 256), nn.Linear(256, 2560, bias=has_bias)
-    banded = int8.int8_weight(layer.weight)
-    monkeypatch.setattr(int8, "_WIDE", 2561)
-    whole = int8.int8_weight(layer.weight)
-    assert isinstance(banded, int8.Banded) and isinstance(whole, int8.Packed) and banded.nbytes == whole.nbytes
-    actual, expected = (
-        int8.int8_linear(int8.int8_rows(x), weight, layer.bias, gated, (2, 20, -1), x.dtype)
-        for weight in (banded, whole)
-    )
-    torch.testing.assert_close(actual, expected)
-
-
-def test_on_a_gpu_it_says_that_it_is_for_cpus():
-    unet = wide_unet()
-    graph, _, _ = record(unet, inputs(), list(unet.parameters()))
-    graph = serialise.loads(serialise.dumps(graph).replace('"cpu"', '"cuda:0"'))
-    with pytest.raises(Ineligible, match="only on a CPU"):
-        mode.Int8("int8").plan(graph, True, False, None)
+@pytest.mark.parametrize(
+    ("is_nvidia", "engine", "cause"),
+    [
+        (False, "native", "only on a CPU or an NVIDIA card"),
+        *((True, x, "needs the kernels") for x in ("replay", "native")),
+    ],
+)
+def test_on_a_card_it_needs_its_kernels(is_nvidia, engine, cause, monkeypatch):
+    monkeypatch.setattr(cards, "is_nvidia", lambda _: is_nvidia)
+    monkeypatch.setattr(int8_trial.machine, "identity", str)
+    with pytest.raises(Ineligible, match=cause):
+        int8_trial.refuse_without_gain(torch.device("cuda", 7), torch.float16, None, engine)
 
 
 def no_kernels(*_):
@@ -141,27 +156,77 @@ def no_kernels(*_):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "value", "cause"),
+    ("backend", "owner", "name", "value", "cause"),
     [
-        (int8_trial, "LEAST_GAIN", 1e9, "it would gain nothing on this device"),
-        (int8, "_pack", no_kernels, "torch's int8 kernels do not work on this device (no such kernel)"),
-        (mode, "TOLERANCE", 1e-5, "its graph's result differed from eager's"),
+        ("replay", int8_trial, "LEAST_GAIN", 1e9, "it would gain nothing on this device"),
+        pytest.param("native", int8_trial, "LEAST_GAIN", 1e9, "it would gain nothing", marks=pytest.mark.native),
+        ("replay", matmul, "_on_onednn", no_kernels, "its kernels do not work on this processor (no such kernel)"),
+        ("replay", mode, "TOLERANCE", 1e-5, "its graph's result differed from eager's"),
     ],
 )
-def test_it_stays_off_and_says_why(owner, name, value, cause, monkeypatch, caplog):
+def test_it_stays_off_and_says_why_once(backend, owner, name, value, cause, monkeypatch):
     monkeypatch.setattr(owner, name, value)
     unet, given = wide_unet(), inputs()
     expected = unet(*given)
-    assert error(by_graph(od.compile(unet, options=INT8), *given), expected) < 1e-5
-    assert f"int8 is off because {cause}" in caplog.text
-    assert (int8_bytes(unet), report_of(unet).modes) == (0, {})
+    assert error(by_engine(backend, od.compile(unet, backend=backend, options=INT8), *given), expected) < 1e-5
+    (notice,) = report_of(unet).notices.values()
+    assert notice.startswith(f"int8 is off because {cause}") and report_of(unet).modes == {}
 
 
 def test_a_restart_times_nothing_and_gives_the_same_bits(monkeypatch, caplog):
     unet, given = wide_unet(), inputs()
     first = by_graph(od.compile(unet, options=INT8), *given)
     restart()
-    monkeypatch.setattr(int8_trial, "_ways", no_kernels)
+    monkeypatch.setattr(int8_trial, "_ways_on_a_cpu", no_kernels)
     with counting() as moved:
         assert torch.equal(by_graph(od.compile(unet, backend="inductor", options=INT8), *given), first)
     assert moved.compiles == 0 and "int8 runs only on replay and native" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("preset", "given", "steps", "levels", "alternatives"),
+    [
+        ("same", {"step_cache": "balanced"}, 4, "step_cache", ""),
+        ("faster", {}, 10, "step_cache", ""),
+        ("faster", {}, None, "step_cache", ""),
+        ("faster", {}, 9, "step_cache fast_math int8", "fast_math int8"),
+        ("faster", {"fast_math": False}, 4, "step_cache int8", "int8"),
+        ("faster", {"int8": True}, 4, "step_cache int8", ""),
+        ("fastest", {}, 4, "step_cache int8 fast_math", ""),
+        ("fastest", {"step_cache": "off", "int8": False}, 20, "fast_math", ""),
+    ],
+)
+def test_what_each_preset_turns_on(preset, given, steps, levels, alternatives):
+    chosen = presets.modes_for(preset, given, steps)
+    assert (" ".join(chosen.levels), " ".join(chosen.alternatives)) == (levels, alternatives)
+
+
+@pytest.mark.parametrize(
+    ("gaining", "ran", "notices"),
+    [
+        ({"fast_math", "int8"}, ["fast_math"], []),
+        ({"int8"}, ["int8"], []),
+        (set(), [], ["int8 is off because it would gain nothing"]),
+    ],
+)
+def test_of_alternatives_only_the_gentlest_that_gains_runs(gaining, ran, notices, monkeypatch, cache_dir):
+    def kinds_that_gain(*_):
+        if "fast_math" not in gaining:
+            raise Ineligible("it would gain nothing")
+        return ("products",)
+
+    monkeypatch.setattr(fast_trial, "kinds_that_gain", kinds_that_gain)
+    monkeypatch.setattr(int8_trial, "LEAST_GAIN", 0 if "int8" in gaining else 1e9)
+    net, x, both = nn.Sequential(nn.Linear(256, 256)), torch.randn(64, 256), ("fast_math", "int8")
+    settings = Settings(Graphs(cache_dir), modes=dict.fromkeys(both, True), alternatives=both)
+    with CompiledModel(net, PythonHost()).job(settings) as report:
+        result = by_graph(net, x)
+    assert (error(result, net(x)) > 1e-4, list(report.modes)) == (bool(ran), ran)
+    assert [each.partition(" on this")[0] for each in report.notices.values()] == notices
+
+
+def test_fast_math_is_not_named_where_int8_took_every_layer(monkeypatch, caplog):
+    monkeypatch.setattr(fast_trial, "kinds_that_gain", lambda *_: ("products",))
+    net = od.compile(nn.Sequential(nn.Linear(256, 256)), options={"fast_math": True, **INT8})
+    by_graph(net, torch.randn(64, 256))
+    assert report_of(net).modes == INT8 and "fast math is off because no layer suits it" in caplog.text

@@ -74,6 +74,12 @@ def cpu_features() -> str:
     return " ".join([torch.backends.cpu.get_cpu_capability(), *flags])
 
 
+def halves_without_instructions() -> list[torch.dtype]:
+    """With such instructions, torch multiplies in that dtype faster than in fp32."""
+    flags = {torch.bfloat16: "_bf16", torch.float16: "_fp16"}
+    return [dtype for dtype, flag in flags.items() if flag not in cpu_features()]
+
+
 def _listed_features() -> list[str]:
     try:
         listed = re.search(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)

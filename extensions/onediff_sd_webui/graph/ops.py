@@ -31,13 +31,10 @@ _ALLOCATING = ("add", "mul", "cat", "concat", "clip", "linear", "attention", "ge
 
 
 class Op:
-    def __init__(
-        self, name: str, function: Callable[..., Any], kind: Kind, mode: str = "", *, allocates: bool = False
-    ) -> None:
+    def __init__(self, name: str, function: Callable[..., Any], kind: Kind, *, allocates: bool = False) -> None:
         self.name = name
         self.function = function
         self.kind = kind
-        self.mode = mode  # the one that needs it; the user asked for what it derives, so no budget applies
         self.__name__ = name.rpartition(".")[2].strip("_")
         self.allocates = allocates or self.__name__ in _ALLOCATING  # its result is never a view or an argument
 
@@ -89,11 +86,11 @@ def op_for(function: Any) -> Op | None:
     return OPS.find(f"{prefix}.{name}")
 
 
-def define(kind: Kind, mode: str = "", *, allocates: bool = False) -> Callable[[Callable[..., Any]], Op]:
+def define(kind: Kind, *, allocates: bool = False) -> Callable[[Callable[..., Any]], Op]:
     """Add one of this package's own functions to the table, under its name."""
 
     def add(function: Callable[..., Any]) -> Op:
-        OPS[function.__name__] = op = Op(function.__name__, function, kind, mode, allocates=allocates)
+        OPS[function.__name__] = op = Op(function.__name__, function, kind, allocates=allocates)
         return op
 
     return add

@@ -63,7 +63,7 @@ class Parts:
             ],
             "compiled": [row for model in models for row in _compiled_in(model)],
             "held_bytes": self.bytes_held,
-            "int8_bytes": sum(model.memory.derived.bytes_for("int8") for model in models),
+            "int8_bytes": 0,  # no copy is held, but clients read the key
         }
 
     @property

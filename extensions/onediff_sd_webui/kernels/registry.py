@@ -62,7 +62,10 @@ LOADED: dict[tuple[torch.device, torch.dtype], Loaded] = {}
 
 
 class Kernel(Op):
-    """One op for every device. It runs the code that is loaded for its first tensor, or else its reference."""
+    """One op for every device. It runs the code that is loaded for its first tensor, or else its reference.
+
+    A dtype as its first argument counts instead of that tensor's.
+    """
 
     def __init__(
         self,
@@ -71,9 +74,10 @@ class Kernel(Op):
         samples: Callable[[Sampler], list[tuple[Any, ...]]],
         codes: Collection[Code],
         is_exact: bool,
+        tolerance: float,
     ) -> None:
         super().__init__(reference.__name__, self._run, kind, allocates=True)
-        self.reference, self.samples, self.is_exact = reference, samples, is_exact
+        self.reference, self.samples, self.is_exact, self.tolerance = reference, samples, is_exact, tolerance
         self.codes = {type(each): each for each in codes}
         self.patterns: list[tuple[tuple[str, ...], Pattern]] = []
 
@@ -92,16 +96,21 @@ class Kernel(Op):
     def suits(self, language: type[Code], node: fx.Node) -> bool:
         return self.has_code_for(language, node.meta["spec"].dtype)
 
+    def is_loaded(self, device: torch.device, dtype: torch.dtype) -> bool:
+        loaded = LOADED.get((device, dtype))
+        return loaded is not None and self.name not in loaded.left_out and self.has_code_for(loaded.language, dtype)
+
     def on_its_code(self, *arguments: Any) -> Any:
         """Raises Unsuited, where a call of the op would fall back."""
         first = next(tensors_in(arguments))
-        loaded = LOADED.get(key := (first.device, first.dtype))
+        dtype = arguments[0] if isinstance(arguments[0], torch.dtype) else first.dtype
+        loaded = LOADED.get(key := (first.device, dtype))
         if trace := current_trace():
             trace.depends_on(functools.partial(LOADED.get, key), loaded)
-        if loaded is None or self.name in loaded.left_out or not self.has_code_for(loaded.language, first.dtype):
+        if loaded is None or not self.is_loaded(*key):
             raise Unsuited
         code = self.codes[loaded.language]
-        return code.launch(code.launches(loaded.module, code, first), *arguments)
+        return code.launch(code.launches(loaded.module, code, *key), *arguments)
 
     def _run(self, *arguments: Any) -> Any:
         try:
@@ -114,16 +123,20 @@ KERNELS: dict[str, Kernel] = {}
 
 
 def kernel(
-    samples: Callable[[Sampler], list[tuple[Any, ...]]], *codes: Code, kind: Kind = Kind.COMPUTE, is_exact: bool = False
+    samples: Callable[[Sampler], list[tuple[Any, ...]]],
+    *codes: Code,
+    kind: Kind = Kind.COMPUTE,
+    is_exact: bool = False,
+    tolerance: float = 0,
 ) -> Callable[[Callable[..., Any]], Kernel]:
     """Declares a kernel by its reference on torch, whose result is no view of an argument.
 
     `samples` gives the arguments that it is tried on, of which the first are timed on a GPU.
-    `is_exact`: it must give the bits that its reference does.
+    `is_exact`: it must give the bits that its reference does. `tolerance`: an error beyond that of its dtype.
     """
 
     def declare(reference: Callable[..., Any]) -> Kernel:
-        declared = Kernel(reference, kind, samples, codes, is_exact)
+        declared = Kernel(reference, kind, samples, codes, is_exact, tolerance)
         KERNELS[declared.name] = OPS[declared.name] = declared
         planned(declared)
         return declared

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
@@ -68,6 +68,8 @@ class Plan(NamedTuple):
     fit: Callable[[fx.Graph, Sequence[Tensor]], Plan] | None = None
     identity: str = ""  # all that such a pass depends on, beside the graph
     may_overflow: bool = False  # then a result that is not finite raises Outgrown
+    ops: Collection[str] = ()  # if its pass may find nothing to do: the names of those that show it did something
+    check: Callable[[str], None] | None = None  # given an engine's name, raises Ineligible if it must stay off there
 
 
 class Outgrown(Exception):

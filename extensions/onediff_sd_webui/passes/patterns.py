@@ -1,6 +1,7 @@
 """Questions that several passes ask about a node."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -94,12 +95,11 @@ def is_plain_attention(node: Any) -> bool:
     return mask is None and not causal and all(len(spec(each).shape) == 4 for each in (q, k, v))
 
 
-def widens(node: Any) -> bool:
+def widens(node: Any, narrow: Collection[torch.dtype] = (torch.float16, torch.bfloat16)) -> bool:
     if not is_call(node, "cast"):
         return False
     before, after = spec(node.args[0]), spec(node)
-    halves = (torch.float16, torch.bfloat16)
-    return before.dtype in halves and after.dtype == torch.float32 and before.device == after.device
+    return before.dtype in narrow and after.dtype == torch.float32 and before.device == after.device
 
 
 def computed_from(graph: fx.Graph, source: fx.Node | None) -> set[Any]:

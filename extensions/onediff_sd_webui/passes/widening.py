@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from ..graph.nodes import add_call, calls, drop_unused, is_call, spec
+from ..kernels.cpp.launches import WEIGHT_FORMATS
 from .host_calls import can_read_at
 from .patterns import widens
 
@@ -44,11 +45,15 @@ def widen_layers(graph: fx.Graph, dtypes: Collection[torch.dtype]) -> None:
     drop_unused(graph)
 
 
+def as_stored(weight: Any, reader: fx.Node) -> Any:
+    """For a C++ kernel, which widens its weight on the way."""
+    return weight.args[0] if widens(weight, WEIGHT_FORMATS) and can_read_at(reader, weight.args[0]) else weight
+
+
 def read_weights_as_stored(graph: fx.Graph, *ops: str) -> None:
-    """For ops whose second argument is a weight, which they widen on the way."""
+    """For such ops, whose second argument is their weight."""
     for node in calls(graph, *ops):
-        if widens(weight := node.args[1]) and can_read_at(node, weight.args[0]):
-            node.update_arg(1, weight.args[0])
+        node.update_arg(1, as_stored(node.args[1], node))
 
 
 def _cast(value: fx.Node, dtype: torch.dtype) -> fx.Node:

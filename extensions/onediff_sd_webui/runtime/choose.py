@@ -14,7 +14,7 @@ from ..engines.diagnosis import Finding, WorkerLost, finding_for, is_out_of_memo
 from ..engines.registry import AUTO, ENGINES, REPLAY
 from .executable import Executable, Verified
 from .job import Job
-from .refusals import NotFinite
+from .refusals import ModeDeclined, NotFinite
 
 
 class Choice:
@@ -110,7 +110,7 @@ class Choice:
                 if engine.is_slow or not engine.why_not(self._task):
                     self._prepared[engine.name] = self._prepare(engine)
             except Exception as error:
-                if engine.name == REPLAY or is_out_of_memory(error) or isinstance(error, NotFinite):
+                if engine.name == REPLAY or is_out_of_memory(error) or isinstance(error, (NotFinite, ModeDeclined)):
                     raise
                 if not (engine.is_slow and isinstance(error, WorkerLost)):  # which is built again
                     self._failures[engine.name] = finding_for(error)

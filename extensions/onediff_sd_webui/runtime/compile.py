@@ -1,6 +1,5 @@
 """Makes an executable of one recorded piece, from top to bottom: plan, choose, rewrite, prepare, verify and keep."""
 
-import functools
 import hashlib
 from collections.abc import Callable
 
@@ -25,7 +24,7 @@ from .attention import choose_ways
 from .choose import Choice
 from .executable import Binding, Executable, Shortcut, Verified
 from .job import Job
-from .refusals import NOT_FINITE, Inexact, NotFinite
+from .refusals import NOT_FINITE, Inexact, ModeDeclined, NotFinite
 from .verify import can_verify, tolerance_for, verify
 
 
@@ -61,31 +60,43 @@ class PieceCompiler:
 
     def _with_modes(self, graph: fx.Graph, binding: Binding, inputs: list[Tensor]) -> Verified:
         plans = self._plans(graph)
-        try:
-            found = self._planned(graph, binding, inputs, plans)
-        except Ineligible as reason:
-            rewriting = [name for name, plan in plans.items() if plan.rewrite or plan.fit]
-            if not rewriting or isinstance(reason, NotFinite):
-                raise
-            self._notices += [f"{MODES[name].noun} is off because {reason}" for name in rewriting]
-            self._job.memory.derived.release()
-            found = self._planned(graph, binding, inputs, {n: plans[n] for n in plans if n not in rewriting})
-        found.executable.notices += self._notices
-        return found
+        while True:
+            spare = [name for name in self._job.settings.alternatives if name in plans][1:]
+            tried = {name: plan for name, plan in plans.items() if name not in spare}
+            try:
+                found = self._planned(graph, binding, inputs, tried)
+            except Ineligible as reason:
+                rewriting = [name for name, plan in tried.items() if plan.rewrite or plan.fit]
+                if not rewriting or isinstance(reason, NotFinite):
+                    raise
+                for name in [reason.mode] if isinstance(reason, ModeDeclined) else rewriting:
+                    self._note_that_it_is_off(name, reason)
+                    del plans[name]
+                if not isinstance(reason, ModeDeclined):
+                    self._job.memory.derived.release()
+            else:
+                found.executable.notices += self._notices
+                return found
+
+    def _note_that_it_is_off(self, mode: str, reason: Ineligible) -> None:
+        if mode not in self._job.settings.alternatives[:-1]:  # or the next one takes its place
+            self._notices.append(f"{MODES[mode].noun} is off because {reason}")
 
     def _plans(self, graph: fx.Graph) -> dict[str, Plan]:
         """For as many of the modes that were asked for as suit the graph."""
         settings, plans = self._job.settings, dict[str, Plan]()
-        for name, level in settings.modes.items():
+        for name in filter(settings.modes.__contains__, MODES):
             try:
-                plan = MODES[name].plan(graph, level, self._binding.is_part, settings.graphs.measurements)
+                plan = MODES[name].plan(
+                    graph, settings.modes[name], self._binding.is_part, settings.graphs.measurements
+                )
                 if plan and plan.split and any(other.split for other in plans.values()):
                     raise Ineligible("another mode already skips steps")
                 plans.update({name: plan} if plan else {})
                 if self._binding.is_part and MODES[name].spans_steps and self._job.memory.model() is None:
                     raise Ineligible("a function that runs in pieces has no blocks to skip; compile the module itself")
             except Ineligible as reason:
-                self._notices.append(f"{MODES[name].noun} is off because {reason}")
+                self._note_that_it_is_off(name, reason)
         return plans
 
     def _planned(self, graph: fx.Graph, binding: Binding, inputs: list[Tensor], plans: dict[str, Plan]) -> Verified:
@@ -104,6 +115,7 @@ class PieceCompiler:
         """On the engine that was asked for, or that `auto` picks."""
         job, settings = self._job, self._job.settings
         values = [*inputs, *(self._reachable[slot] for slot in binding.weight_slots)]
+        is_split = any(plan.split for plan in plans.values())  # then one graph hands its error on to the other
         plans = {name: plan.fit(graph, values) if plan.fit else plan for name, plan in plans.items()}
         plans = {name: plan for name, plan in plans.items() if plan.rewrite}
         task = Task(
@@ -120,12 +132,21 @@ class PieceCompiler:
             job.lineup.channels_last,
         )
         own = tolerance_for(graph, binding.host_functions.rounds_to_8_bits)
-        tolerance = max([own, *(plan.tolerance for plan in plans.values())])
-        prepare = functools.partial(self._prepared, task, functools.partial(self._verified, binding, inputs, tolerance))
-        choice = Choice(job, task, prepare, lambda each: each.outputs(job, inputs, self._reachable))
-        chosen = choice.make()
-        chosen.executable.modes = {name: settings.modes[name] for name in task.mode_passes}
-        chosen.executable.may_overflow = any(plan.may_overflow for plan in plans.values())
+
+        def verified(runner: Runner, *entry: str) -> Verified:
+            ops = {op.name for op in runner.program.body.ops}
+            used = {name: plan for name, plan in plans.items() if not plan.ops or ops.intersection(plan.ops)}
+            tolerance = max([own, *(plan.tolerance for plan in (plans if is_split else used).values())])
+            found = self._verified(binding, inputs, tolerance, runner, *entry)
+            found.executable.modes = {name: settings.modes[name] for name in used}
+            found.executable.may_overflow = any(plan.may_overflow for plan in used.values())
+            return found
+
+        def prepare(engine: Engine) -> Verified | None:
+            _check(plans, engine.name)
+            return self._prepared(task, verified, engine)
+
+        chosen = Choice(job, task, prepare, lambda each: each.outputs(job, inputs, self._reachable)).make()
         job.may_overflow |= chosen.executable.may_overflow
         return chosen
 
@@ -188,3 +209,12 @@ class PieceCompiler:
         if not can_verify(expected := self._piece.expected()):
             raise NotFinite(NOT_FINITE)
         return expected
+
+
+def _check(plans: dict[str, Plan], engine: str) -> None:
+    for name, plan in plans.items():
+        try:
+            if plan.check:
+                plan.check(engine)
+        except Ineligible as reason:
+            raise ModeDeclined(name, reason) from None

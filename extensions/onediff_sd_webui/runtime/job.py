@@ -12,6 +12,7 @@ from torch import nn
 from ..cache.about import Subject
 from ..cache.graphs import Graphs
 from ..capture.host import Host
+from ..capture.vouched import PACKED
 from ..engines.builds import Build
 from ..engines.registry import AUTO
 from ..graph.nodes import Ineligible
@@ -40,6 +41,7 @@ class Settings(NamedTuple):
     subject: Subject = Subject()
     # Moments come from `perf_counter`: on Windows, `monotonic` ticks every 16 ms, which would lose their order.
     began_at: float | None = None  # no engine changes after this; None lets one change between any two calls
+    alternatives: tuple[str, ...] = ()  # of these modes, only the first that suits a graph is used
 
 
 @dataclasses.dataclass
@@ -110,7 +112,7 @@ class Job:
     @functools.cached_property
     def choices(self) -> Hashable:
         """The settings that decide which graph answers."""
-        return self.settings.engine, *self.settings.modes.items()
+        return self.settings.engine, self.settings.alternatives, *self.settings.modes.items()
 
     @property
     def may_step_aside(self) -> bool:
@@ -148,6 +150,18 @@ class Job:
         for name, cause in causes.items():
             what = "runs outside the graph" if "." in name else "is not compiled as a whole"
             self.tell(f"{name} {what} because {cause}", cause)
+
+    def tell_of_idle_modes(self) -> None:
+        """After a whole step. A block has nothing to say if a mode leaves it alone, but the step has if all do."""
+        settings, report = self.settings, self.report
+        idle = settings.modes.keys() - report.modes.keys()
+        idle -= {*settings.alternatives[: -1 if idle.issuperset(settings.alternatives) else None]}
+        for mode in map(MODES.__getitem__, sorted(idle) if report.sped_up else ()):
+            start = f"{mode.noun} is off because"
+            if not mode.spans_steps and not any(each.startswith(start) for each in report.notices.values()):
+                is_quantised = PACKED in report.patched.values()
+                cause = "the model's large layers are quantised already" if is_quantised else "no layer suits it"
+                self.tell(f"{start} {cause}")
 
     def tell(self, message: str, cause: str = "") -> None:
         """One patch usually touches many blocks on every step, so each cause is told once."""

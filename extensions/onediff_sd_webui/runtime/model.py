@@ -79,6 +79,8 @@ class CompiledModel:
         """Meanwhile graphs answer the module's calls. Afterwards it is as it was."""
         try:
             yield self.begin(settings, report)
+            if self.latest:  # where other code has replaced its `forward`, no region has seen a whole step
+                self.latest.tell_of_idle_modes()
         finally:
             self.detach()
             self.memory.end_sampling()

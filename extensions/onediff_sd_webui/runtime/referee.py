@@ -91,7 +91,7 @@ class Referee:
     def _recall_or_hear(self, job: Job, kind: Hashable, is_root: bool, size: int, latents: Tensor) -> None:
         settings, measured = job.settings, Measured("card" if latents.is_cuda else "machine")
         rewriting = [(name, level) for name, level in settings.modes.items() if not MODES[name].spans_steps]
-        key = key_for(self.model, job.host, latents, is_root, rewriting)
+        key = key_for(self.model, job.host, latents, is_root, rewriting, settings.alternatives)
         verdicts = Verdicts(settings.graphs.measurements, key, About(settings.subject, AUTO))
         job.report.keys.add(key)
 

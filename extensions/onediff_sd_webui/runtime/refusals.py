@@ -23,6 +23,14 @@ class Inexact(Ineligible):
     """A graph's result is further from eager's than rounding explains."""
 
 
+class ModeDeclined(Ineligible):
+    """A mode does not work or gain on the engine that was about to run."""
+
+    def __init__(self, mode: str, reason: Ineligible) -> None:
+        super().__init__(str(reason))
+        self.mode = mode
+
+
 def as_refusal(error: Exception) -> Ineligible:
     """A reason without the traceback, whose frames would keep a step's tensors alive."""
     if isinstance(error, Ineligible):

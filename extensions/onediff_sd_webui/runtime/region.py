@@ -59,12 +59,17 @@ class Region(StandIn):
             return self.__wrapped__(*args, **kwargs)
         is_heard = (referee := job.referee) is not None and (referee.hears_parts or referee.model is self.module)
         answer = functools.partial(referee.call, self) if referee is not None and is_heard else self.answer
-        if not job.settings.modes or (director := getattr(job.memory.between_steps, "director", None)) is None:
+        if not job.settings.modes:
             return answer(job, args, kwargs)
-        if self.scope is Scope.LAYER and job.is_transformer:
-            return answer(job, args, kwargs)
-        run = functools.partial(answer, job, args, kwargs)
-        return director.call_region(self.name, self.scope in (Scope.BLOCK, Scope.LAYER), run, (args, kwargs))
+        director = getattr(job.memory.between_steps, "director", None)
+        if director is None or (self.scope is Scope.LAYER and job.is_transformer):
+            result = answer(job, args, kwargs)
+        else:
+            run = functools.partial(answer, job, args, kwargs)
+            result = director.call_region(self.name, self.scope in (Scope.BLOCK, Scope.LAYER), run, (args, kwargs))
+        if self.module is job.memory.model():
+            job.tell_of_idle_modes()
+        return result
 
     @property
     def executables(self) -> list[Executable]:

@@ -56,7 +56,6 @@ class _LatestText:
 class _Entry:
     def __init__(self, wanted: Wanted, value: Tensor, version: Hashable, inputs: list[Tensor]) -> None:
         self.value = value
-        self.mode = wanted.op.mode
         self.inputs = inputs  # copies
         self.sources = [weakref.ref(weight) for weight in wanted.weights]
         self.states = [state_of(weight) for weight in wanted.weights]
@@ -99,9 +98,6 @@ class DerivedWeights:
     @property
     def holds_any(self) -> bool:
         return bool(self._entries)
-
-    def bytes_for(self, mode: str) -> int:
-        return sum(entry.value.nbytes for entry in list(self._entries.values()) if entry.mode == mode)
 
     def fit_to(self, weights: Sequence[Tensor]) -> None:
         with torch._C.DisableTorchFunctionSubclass():
@@ -175,13 +171,9 @@ class DerivedWeights:
         return self._text.note(text, version, text.clone()) if known is None else known
 
     def _make_room(self, wanted: Wanted) -> bool:
-        if wanted.op.mode:
-            return True
         on_cpu, model = wanted.weights[0].is_cpu, self.model_bytes
         held = {
-            key: each.value.nbytes
-            for key, each in self._entries.items()
-            if bool(each.inputs) == bool(wanted.inputs) and not each.mode
+            key: each.value.nbytes for key, each in self._entries.items() if bool(each.inputs) == bool(wanted.inputs)
         }
         if not wanted.inputs:
             budget = max(SMALLEST_BUDGET, SHARE_ON_A_CPU * model) if on_cpu else SHARE_ON_A_GPU * model
@@ -204,7 +196,7 @@ class DerivedWeights:
 
 def _reads(wanted: Wanted, version: Hashable) -> bool:
     texts = wanted.inputs.values()
-    if version is None and not wanted.op.mode and not equality.reads_are_free(wanted.weights[0]):
+    if version is None and not equality.reads_are_free(wanted.weights[0]):
         return True
     return not all(equality.reads_are_free(each) or _LatestText.can_follow(each, version) for each in texts)
 

@@ -14,6 +14,7 @@ extern Index threadIdx, blockIdx, blockDim, gridDim;
 #define __launch_bounds__(...)
 #define __shared__ static
 #define __expf expf
+#define __popc __builtin_popcount
 
 void __syncthreads();
 unsigned long long exchanged(unsigned long long own, int distance);

@@ -19,7 +19,7 @@ from ...kernels.registry import DTYPES, LOADED, Loaded
 from ...kernels.tracing import Launch
 
 META = torch.device("meta")
-_MATMULS = ("mm", "addmm", "bmm", "_scaled_dot_product_efficient_attention")
+_MATMULS = ("mm", "_int_mm", "addmm", "bmm", "_scaled_dot_product_efficient_attention")
 _WITHOUT_A_KERNEL = ("empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view", "lift_fresh")
 
 

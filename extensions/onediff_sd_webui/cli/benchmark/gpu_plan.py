@@ -23,6 +23,7 @@ from ...graph.nodes import TIMESTEP
 from ...kernels import registry
 from ...kernels.cuda import nvrtc
 from ...kernels.cuda.libraries import NvidiaError
+from ...modes.int8.rewrite import use_int8
 from ...passes.attention_ways import ANY_SHAPE
 from ...runtime.blocks import blocks_in, stack_of
 from ...samples.full_size import FLUX, SD15, SDXL, VAE, Part
@@ -32,6 +33,8 @@ from .plan import DTYPES, IMAGE, usual_plan
 
 Counts = dict[str, int]
 _BASELINES = {"eager": "eager", "eager_without_autocast": "eager without autocast"}
+NATIVE = "native"
+_PASSES_OF_MODES = {"int8": [passes.Late(use_int8)]}
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -50,7 +53,8 @@ def run(arguments: argparse.Namespace) -> int:
     dtype = usual_plan(works[0], "cuda").dtype
     inputs = [each.to(META, getattr(torch, DTYPES[dtype])) for each in part.inputs(size, 0)]
     part.to(inputs[0].dtype)
-    counts = count_by_blocks(part, inputs) if works == [FLUX] else count(part, inputs)
+    ours = [NATIVE, *(name for name in _PASSES_OF_MODES if name in (arguments.contenders or ()))]
+    counts = count_by_blocks(part, inputs, ours) if works == [FLUX] else count(part, inputs, ours)
     figures = {"chip": f"sm_{chip}", "work": works[0], "size": size, "dtype": dtype, "kernels": kernels, **counts}
     print(json.dumps(figures, indent=2) if arguments.json else _as_text(figures))
     return 0
@@ -87,37 +91,41 @@ def _in_fp32(layer: Any, x: Tensor, narrows: bool) -> Tensor:
 
 
 @torch.no_grad()
-def count(model: nn.Module, inputs: Sequence[Tensor]) -> dict[str, Counts]:
+def count(model: nn.Module, inputs: Sequence[Tensor], ours: Sequence[str] = (NATIVE,)) -> dict[str, Counts]:
     """For a call in the middle of a job in a WebUI. It leaves the model as A1111 runs it, under autocast."""
     without_autocast = _counted(lambda: model(*inputs))
-    native = _native_step(_under_autocast(model), list(model.parameters()), inputs, is_block=False)
+    _under_autocast(model)
+    steps = {name: _native_step(name, model, list(model.parameters()), inputs, is_block=False) for name in ours}
     return {
         "eager": _counted(lambda: model(*inputs)),
         "eager_without_autocast": without_autocast,
-        "native": _counted(lambda: native(inputs)),
+        **{name: _counted(functools.partial(step, inputs)) for name, step in steps.items()},
     }
 
 
 @torch.no_grad()
-def count_by_blocks(part: Part, inputs: Sequence[Tensor]) -> dict[str, Counts]:
+def count_by_blocks(part: Part, inputs: Sequence[Tensor], ours: Sequence[str]) -> dict[str, Counts]:
     """For a transformer in a pipeline, which has no autocast. The work outside its blocks counts on all sides."""
     eager, steps = _counted(lambda: part(*inputs)), dict[Any, Any]()
 
-    def answer(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def answer(name: str, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         given, outline = flatten((args, kwargs))
-        if (key := (type(block), layouts_of(given))) not in steps:
+        if (key := (name, type(block), layouts_of(given))) not in steps:
 
             def call(*tensors: Tensor) -> Any:
                 args, kwargs = rebuild(outline, tensors)
                 return type(block).forward(block, *args, **kwargs)
 
-            steps[key] = _native_step(call, list(block.parameters()), given, is_block=True)
+            steps[key] = _native_step(name, call, list(block.parameters()), given, is_block=True)
         return steps[key](given)
 
-    for block in stack_of(part.model, dict(blocks_in(part.model)), Host()):
-        vars(block)["forward"] = functools.partial(answer, block)
-    part(*inputs)
-    return {**dict.fromkeys(_BASELINES, eager), "native": _counted(lambda: part(*inputs))}
+    counts = dict.fromkeys(_BASELINES, eager)
+    for name in ours:
+        for block in stack_of(part.model, dict(blocks_in(part.model)), Host()):
+            vars(block)["forward"] = functools.partial(answer, name, block)
+        part(*inputs)
+        counts[name] = _counted(lambda: part(*inputs))
+    return counts
 
 
 def _counted(work: Callable[[], Any]) -> Counts:
@@ -127,7 +135,7 @@ def _counted(work: Callable[[], Any]) -> Counts:
 
 
 def _native_step(
-    model: Callable[..., Any], parameters: list[Any], inputs: Sequence[Tensor], *, is_block: bool
+    name: str, model: Callable[..., Any], parameters: list[Any], inputs: Sequence[Tensor], *, is_block: bool
 ) -> Callable[[Sequence[Tensor]], Any]:
     is_a_unet = len(inputs) > 1 and not is_block
     slots = {id(weight): slot for slot, weight in enumerate(parameters)}
@@ -137,7 +145,8 @@ def _native_step(
     results, outline = flatten(recorder.record(model, *inputs))
     recording = recorder.cut(results)
     graph = serialise.loads(serialise.dumps(recording.graph).replace('"meta"', '"cuda:0"'))
-    passes.rewrite(graph, is_block=is_block, attention={ANY_SHAPE: "efficient"}, of_engine=[use_cuda_kernels])
+    others: Any = {"of_modes": _PASSES_OF_MODES.get(name, ()), "of_engine": [use_cuda_kernels]}
+    passes.rewrite(graph, is_block=is_block, attention={ANY_SHAPE: "efficient"}, **others)
     program = Program(serialise.loads(serialise.dumps(graph).replace('"cuda:0"', '"meta"')))
 
     weights: list[Tensor] = [parameters[slot] for slot in recording.weight_slots]
@@ -162,7 +171,10 @@ def _as_text(figures: dict[str, Any]) -> str:
     native = figures["native"]
     rows = [
         [title, f"{figures[name]['launches']:,}", f"{figures[name]['bytes'] / 1e6:,.0f}"]
-        for name, title in {**_BASELINES, "native": "native"}.items()
+        for name, title in {
+            **_BASELINES,
+            **{each: each for each in (NATIVE, *_PASSES_OF_MODES) if each in figures},
+        }.items()
     ]
     shares = [
         [f"native's share of {title}", *(f"{native[each] / figures[name][each]:.0%}" for each in ("launches", "bytes"))]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .plan import COMPILE, OPENVINO, TUNED
+from .plan import COMPILE, ONNX_RUNTIME, OPENVINO_INT8, TUNED
 
 Runner = Callable[..., Tensor]
 
@@ -24,17 +24,30 @@ def torch_compile(name: str, part: nn.Module, on_gpu: bool) -> Runner:
 
 
 def export(name: str, part: nn.Module, inputs: Sequence[Tensor], folder: Path) -> None:
-    if name == OPENVINO:
+    if name != ONNX_RUNTIME:
         openvino = _openvino()
         model = openvino.convert_model(part, example_input=tuple(inputs), input=[list(each.shape) for each in inputs])
-        openvino.save_model(model, folder / "model.xml", compress_to_fp16=False)
+        openvino.save_model(
+            _in_int8(model, inputs) if name == OPENVINO_INT8 else model, folder / "model.xml", compress_to_fp16=False
+        )
     else:
         torch.onnx.export(part, tuple(inputs), str(folder / "model.onnx"), dynamo=True, external_data=True)
 
 
+def _in_int8(model: Any, inputs: Sequence[Tensor]) -> Any:
+    """Weights and activations, calibrated on one call. Its corrections for quality are left out: they cost no speed."""
+    import nncf
+
+    calls, advanced = nncf.Dataset([[each.numpy() for each in inputs]]), nncf.AdvancedQuantizationParameters()
+    advanced.disable_bias_correction, advanced.smooth_quant_alphas.matmul = True, -1
+    return nncf.quantize(
+        model, calls, subset_size=1, model_type=nncf.ModelType.TRANSFORMER, advanced_parameters=advanced
+    )
+
+
 def load(name: str, folder: Path) -> Runner:
     threads = torch.get_num_threads()
-    if name == OPENVINO:
+    if name != ONNX_RUNTIME:
         # Unasked, it would compute in bf16 wherever the processor can.
         settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
         model = _openvino().Core().compile_model(folder / "model.xml", "CPU", settings)

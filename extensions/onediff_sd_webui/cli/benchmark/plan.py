@@ -13,15 +13,20 @@ DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 COMPILE, FROZEN, TUNED, OPENVINO, ONNX_RUNTIME = "compile", "compile-frozen", "compile-tuned", "openvino", "onnxruntime"
 ENGINES = tuple(engines.ENGINES)
 INDUCTOR, UNBUILT = "inductor", "inductor-unbuilt"  # the second does not wait for its build
-EXPORTERS = (OPENVINO, ONNX_RUNTIME)
-PEERS = (*EXPORTERS, COMPILE, FROZEN, TUNED)
+OPENVINO_INT8 = "openvino-int8"
+EXPORTERS = {
+    OPENVINO: "openvino",
+    ONNX_RUNTIME: "onnxruntime",
+    OPENVINO_INT8: "nncf",
+}  # with the package that each needs
+PEERS = (OPENVINO, ONNX_RUNTIME, COMPILE, FROZEN, TUNED)
 MODES = {
     name.replace("_", "-") + ("" if mode.is_switch else f"-{level}"): (mode, level)
     for name, mode in modes.MODES.items()
     for level in mode.levels[1:]
 }
 BASELINES = (EAGER, REPLAY, "native")
-CONTENDERS = (EAGER, *ENGINES, *PEERS, *MODES)
+CONTENDERS = (EAGER, *ENGINES, *PEERS, *MODES, OPENVINO_INT8)
 ON_REQUEST = ("oneflow", TUNED)  # on a CPU, each would take longer than all the others together
 _WEIGHTS_PER_FLUX_DEPTH = 623_000_000
 
@@ -74,7 +79,7 @@ def depth_that_fits(memory_bytes: int, dtype: str) -> int:
 
 def usual_contenders(device: str) -> list[str]:
     left_out = ON_REQUEST if device == "cpu" else (TUNED, *EXPORTERS)
-    return [name for name in CONTENDERS if name not in (*left_out, *MODES)]
+    return [name for name in CONTENDERS if name not in (*left_out, *MODES, OPENVINO_INT8)]
 
 
 def headline_contenders(device: str) -> list[str]:

@@ -93,7 +93,7 @@ class Race:
     def _start(self, entrant: _Entrant) -> None:
         self._on_progress(f"starting {entrant.name}")
         figures, exporting = self._figures[entrant.name], 0.0
-        if entrant.name in EXPORTERS and importlib.util.find_spec(entrant.name) is None:
+        if entrant.name in EXPORTERS and importlib.util.find_spec(EXPORTERS[entrant.name]) is None:
             figures["failure"] = 'it is not installed; run pip install ".[peers]"'
         elif entrant.name in EXPORTERS and (self._plan.on_gpu or self._plan.dtype != "fp32"):
             figures["failure"] = "it is raced only in fp32 on a CPU"

@@ -12,7 +12,7 @@ from .. import private_compiler, toolchain
 from ..diagnosis import USE_ANOTHER_ENGINE, EngineFailure, Finding
 from ..libraries import open_library
 from ..trials import verdicts_of
-from .kernel_trials import report_faults
+from .kernel_trials import loaded_from, report_faults
 
 WORKER = f"{__package__}.cpu_builder"
 
@@ -38,6 +38,5 @@ def load(body: str, device: torch.device) -> None:
     entry = json.loads(body)
     library, verdicts = open_library(base64.b64decode(entry["library"])), entry["verdicts"]
     for name, dtype in registry.DTYPES.items():
-        left_out = {kernel for kernel in registry.KERNELS if "fault" in verdicts.get(f"{kernel} {name}", ())}
-        registry.LOADED[device, dtype] = registry.Loaded(Cpp, library, left_out)
+        registry.LOADED[device, dtype] = loaded_from(verdicts, name, Cpp, library)
     report_faults(verdicts, device)

@@ -9,7 +9,7 @@ from torch import fx
 
 from ...graph.nodes import add_call, add_permute, bypass, calls, is_call, replace, spec
 from ...graph.ops import Op
-from ...kernels.cpp.launches import Cpp
+from ...kernels.cpp.launches import WEIGHT_FORMATS, Cpp
 from ...kernels.declared.attention import native_attention
 from ...kernels.declared.convolution import native_conv
 from ...kernels.declared.linear import native_linear
@@ -30,7 +30,7 @@ from ...passes.patterns import (
     widens,
 )
 from ...passes.tokens import use_token_kernels
-from ...passes.widening import read_weights_as_stored, widen_layers
+from ...passes.widening import as_stored, read_weights_as_stored, widen_layers
 
 _THINNEST = 16
 _TO_PIXELS, _TO_CHANNELS = (0, 2, 3, 1), (0, 3, 1, 2)
@@ -71,7 +71,7 @@ def _is_quicker_on_onednn(node: Any) -> bool:
     """A few rows do not repay packing the weight, and a few outputs leave most of a panel empty."""
     outputs = spec(node.args[1]).shape[0]
     is_thin = min(outputs, math.prod(spec(node).shape) // outputs) < _THINNEST
-    return is_thin and is_large(node) and not widens(node.args[1])
+    return is_thin and is_large(node) and not widens(node.args[1], WEIGHT_FORMATS)
 
 
 def _group_norm(graph: fx.Graph, node: Any) -> None:
@@ -107,9 +107,7 @@ def _as_linear(graph: fx.Graph, node: Any) -> None:
     before = insertion_point(last, x, weight, bias, addend)
     if before is None or (addend is not None and len(spec(addend).shape) != 4):
         before, last, addend = node, node, None
-    sides = spec(weight).shape[:2]
-    if widens(weight) and can_read_at(before, weight.args[0]):
-        weight = weight.args[0]
+    sides, weight = spec(weight).shape[:2], as_stored(weight, before)
     with graph.inserting_before(before):
         matrix = add_call(graph, "reshape", spec(weight)._replace(shape=sides), weight, sides)
         pixels, added = (each and add_permute(graph, each, _TO_PIXELS) for each in (x, addend))

@@ -26,7 +26,6 @@ from .gpu_pass import use_cuda_kernels
 
 SMALLEST_MODEL_FOR_AUTO = 100 << 20  # bytes; on a CPU, a smaller one would not repay the seconds of the build
 _PATIENCE = 300  # seconds
-_INSTRUCTIONS = {torch.bfloat16: "_bf16", torch.float16: "_fp16"}  # with which torch multiplies faster than fp32
 _SUBJECT = Subject(part="Kernels")
 
 
@@ -50,7 +49,7 @@ class Native(Engine):
 
     def own_passes(self, task: Task) -> Sequence[Pass]:
         if task.device.type != "cuda":
-            return [functools.partial(use_cpp_kernels, widened=_halves_without_instructions())]
+            return [functools.partial(use_cpp_kernels, widened=machine.halves_without_instructions())]
         return [functools.partial(use_cuda_kernels, in_hosts_layout=_in_hosts_layout(task))]
 
     def key(self, task: Task) -> str:
@@ -106,16 +105,12 @@ class Native(Engine):
         return True
 
     def _suits_a_cpu(self, task: Task) -> bool:
-        on_torch = _INSTRUCTIONS.keys() - _halves_without_instructions()
+        on_torch = {torch.bfloat16, torch.float16}.difference(machine.halves_without_instructions())
         is_ours = not any(str(dtype) in task.text for dtype in on_torch)
         return is_ours and task.model_bytes >= SMALLEST_MODEL_FOR_AUTO
 
     def _kernels_key(self, device: torch.device) -> str:
         return make_key(self.name, registry.identity(), toolchain.identity(), machine.identity(device))
-
-
-def _halves_without_instructions() -> list[torch.dtype]:
-    return [dtype for dtype, flag in _INSTRUCTIONS.items() if flag not in machine.cpu_features()]
 
 
 def _attempt(key: str) -> Hashable:

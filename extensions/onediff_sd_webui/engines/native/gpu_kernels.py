@@ -5,14 +5,13 @@ import json
 
 import torch
 
-from ...cache.measurements import winner
 from ...kernels import registry
 from ...kernels.cuda import cards, driver
 from ...kernels.cuda.launches import Cuda
-from ...kernels.registry import DTYPES, LOADED, Loaded
+from ...kernels.registry import DTYPES, LOADED
 from ..diagnosis import USE_ANOTHER_ENGINE, Finding
 from ..gpu_trials import try_each
-from .kernel_trials import report_faults
+from .kernel_trials import loaded_from, report_faults
 
 CHANNELS_LAST = "channels_last"  # no kernel of ours, but it is tried and left out like one
 WORKER = f"{__package__}.gpu_builder"
@@ -37,10 +36,9 @@ def build(device: torch.device) -> str:
 def load(body: str, device: torch.device) -> None:
     entry, loaded = json.loads(body), {}
     verdicts = entry["verdicts"]
-    losers = [name.split() for name, each in verdicts.items() if "fault" in each or winner("ours", each) != "ours"]
     for name, dtype in DTYPES.items():
         module = driver.Module(base64.b64decode(entry["images"][name]), device)
-        loaded[device, dtype] = Loaded(Cuda, module, {kernel for kernel, where in losers if where == name})
+        loaded[device, dtype] = loaded_from(verdicts, name, Cuda, module)
     LOADED.update(loaded)
     report_faults(verdicts, device)
 

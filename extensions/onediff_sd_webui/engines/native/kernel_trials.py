@@ -7,8 +7,9 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
+from ...cache.measurements import winner
 from ...capture.structure import map_leaves
-from ...kernels.registry import KERNELS, Kernel
+from ...kernels.registry import KERNELS, Code, Kernel, Loaded
 from ...kernels.samples import Sampler, Shape
 from ...reporting import notify
 from ..trials import check
@@ -33,9 +34,17 @@ def fault_of(kernel: Kernel, shapes: Iterable[Shape], dtype: torch.dtype, device
         for arguments in kernel.samples(Sampler(*shape, dtype, device)):
             ours = functools.partial(kernel.on_its_code, *arguments)
             expected = kernel.reference(*map_leaves(arguments, widened))
-            if fault := check(ours, expected, 0 if kernel.is_exact else _LIMITS[dtype]):
+            if fault := check(ours, expected, 0 if kernel.is_exact else max(_LIMITS[dtype], kernel.tolerance)):
                 return fault
     return None
+
+
+def loaded_from(verdicts: Mapping[str, Message], dtype: str, language: type[Code], module: object) -> Loaded:
+    """Without the kernels that failed their trial in this dtype, or lost their race."""
+    failed = (
+        name.split() for name, each in verdicts.items() if "fault" in each or (each and winner("ours", each) != "ours")
+    )
+    return Loaded(language, module, {kernel for kernel, where in failed if where == dtype})
 
 
 def report_faults(verdicts: Mapping[str, Message], device: torch.device) -> None:

@@ -13,6 +13,7 @@ from ...cache.about import Subject
 from ...capture.host import Sampling
 from ...capture.patches import describe_callable
 from ...kernels.cuda import cards
+from ...modes.presets import modes_for
 from ...modes.registry import beside_other_skipping
 from ..parts import CONTROL_MODEL, PIXELS_PER_LATENT, decoder_bytes, name_of_denoiser, size_in_pixels
 from ..patchers import options, overrides
@@ -97,10 +98,8 @@ def _attached(
     wish: Wish, guider: Any, latents: Any, steps: int, is_noisy: bool, report: WatchedReport
 ) -> Iterator[None]:
     host, patcher = SESSION.host, guider.model_patcher
-    base, modes = (
-        patcher.model,
-        beside_other_skipping(wish.modes, options.step_skipper(patcher.model_options), teller(report)),
-    )
+    base, (modes, alternatives) = patcher.model, modes_for(wish.preset, wish.modes, steps)
+    modes = beside_other_skipping(modes, options.step_skipper(patcher.model_options), teller(report))
     if override := guider.model_options.get(options.NAME, {}).get(overrides.KEY):
         report.attention_override = describe_callable(host, override)
     host.passes += 1
@@ -120,6 +119,7 @@ def _attached(
                 wish,
                 subject._replace(part=model.name),
                 modes=modes if model is denoiser else {},
+                alternatives=alternatives if model is denoiser else (),
                 is_denoiser=model is denoiser,
                 capture_lasts=steps if is_tight or not stays else math.inf,
                 channels_last=stays and model is denoiser and all(map(_has_own_weights, _controls(guider))),

@@ -6,6 +6,7 @@ from aiohttp import web
 from server import PromptServer
 
 from ...engines.registry import AUTO, ENGINES
+from ...modes import presets
 from ...modes.registry import MODES, levels_in
 from . import models, siliconflow
 from .session import SESSION
@@ -13,12 +14,14 @@ from .wishes import Wish
 
 _TOOLTIPS = {
     "engine": "Leave it on auto, which picks the best one for this machine. Every engine gives the same picture.",
-    "step_cache": "Try this first for more speed, at balanced. It skips most of the model on some steps, so fine "
-    "details change: least at light, most at strong. It needs 10 steps or more.",
-    "int8": "Try this last. It computes the large layers in 8 bits, which changes the picture slightly. "
-    "It stays off where it is not faster.",
-    "fast_math": "Try this after the step cache. It computes the large layers with less precision, which barely "
-    "changes the picture. It is for fp16 models on GeForce cards, and for newer CPUs.",
+    "preset": "Try this first for more speed. same gives up nothing. faster suits any model and shifts fine details "
+    "a little. fastest changes more. A choice above that is turned on overrules it.",
+    "step_cache": "It skips most of the model on some steps, so fine details change: least at light, most at "
+    "strong. Start at balanced. It needs 10 steps or more.",
+    "int8": "It computes the large layers in 8 bits, which changes the picture slightly. It suits transformers "
+    "and few steps, and stays off where it is not faster.",
+    "fast_math": "It computes the large layers with less precision, which barely changes the picture. "
+    "It is for fp16 models on GeForce cards, and for newer CPUs.",
 }
 
 
@@ -38,17 +41,25 @@ class OneDiff:
             for name, mode in MODES.items()
         }
         engine = list(ENGINES.choices), {"default": AUTO, "tooltip": _TOOLTIPS["engine"]}
-        # Saved workflows hold these by position, and a new mode comes last.
+        preset = list(presets.PRESETS), {"default": presets.SAME_PICTURE, "tooltip": _TOOLTIPS[presets.KEY]}
+        choices: list[tuple[str, Any]] = [*modes.items()]
         return {
             "required": {"model": ("MODEL", {"tooltip": "A UNet or a transformer, with or without LoRAs."})},
-            "optional": {"engine": engine, **modes},
+            "optional": {"engine": engine, **dict(presets.among_the_modes(choices, (presets.KEY, preset)))},
             "hidden": {"node": "UNIQUE_ID", **siliconflow.MEASURE},
         }
 
     def speed_up(
-        self, model: Any, engine: str = AUTO, node: str | None = None, measure: str = "", **modes: Any
+        self,
+        model: Any,
+        engine: str = AUTO,
+        node: str | None = None,
+        measure: str = "",
+        preset: str = presets.SAME_PICTURE,
+        **modes: Any,
     ) -> tuple[Any]:
-        wish = Wish(ENGINES.name_for(engine), levels_in(modes), is_complete=True)
+        presets.check(preset)
+        wish = Wish(ENGINES.name_for(engine), levels_in(modes), is_complete=True, preset=preset)
         return (models.sped_up(model, wish.shown_on(node, measures=bool(measure))),)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from ...engines.registry import AUTO
 from ...modes.base import Level
+from ...modes.presets import SAME_PICTURE
 
 _REPLACED = "a later node replaces some of this node's settings"
 
@@ -20,6 +21,7 @@ class Wish:
     measures: bool = False
     is_complete: bool = False  # whether a mode that it does not name is thereby turned off
     keys: set[str] = dataclasses.field(default_factory=set)  # of the graphs that ran in its latest use
+    preset: str = SAME_PICTURE
 
     def shown_on(self, node: str | None, remark: str = "", *, measures: bool = False) -> Wish:
         nodes = {} if node is None else {node: remark}
@@ -31,6 +33,9 @@ class Wish:
             return self
         engine = self.engine if self.is_complete or self.engine != AUTO else earlier.engine
         modes = self.modes if self.is_complete else {**earlier.modes, **self.modes}
+        preset = self.preset if self.is_complete else earlier.preset
         is_kept = earlier.engine in (AUTO, engine) and earlier.modes.items() <= modes.items()
+        is_kept &= earlier.preset in (SAME_PICTURE, preset)
         nodes = earlier.nodes if is_kept else dict.fromkeys(earlier.nodes, _REPLACED)
-        return Wish(engine, modes, {**nodes, **self.nodes}, self.measures or earlier.measures, keys=earlier.keys)
+        measures = self.measures or earlier.measures
+        return Wish(engine, modes, {**nodes, **self.nodes}, measures, keys=earlier.keys, preset=preset)

@@ -22,7 +22,7 @@ class Options:
     wait: a call blocks until its engine is built, instead of running on `replay` meanwhile.
     mode: SiliconFlow's OneDiff takes one, such as "O3". It is accepted, and changes nothing.
     step_cache: off, light, balanced or strong. Approximate: a UNet's deep layers run only on some steps.
-    int8: approximate: large linear layers run on 8-bit integers, on a CPU.
+    int8: approximate: large linear layers run on 8-bit integers.
     fast_math: approximate: large layers sum in fp16 on an RTX card, and run in bf16 on a CPU that has it.
     """
 

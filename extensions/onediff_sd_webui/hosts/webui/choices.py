@@ -1,9 +1,11 @@
 """What the panel's controls say, read from the values that the page sends with a job."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ...modes.registry import MODES
+from ...modes import presets
+from ...modes.registry import MODES, levels_in
 from . import picks
 from .infotext import AS_IN_SETTINGS, SCRIPT_TITLE
 from .picks import Pick
@@ -24,10 +26,14 @@ class FromThePage(NamedTuple):
 def read_controls(values: Sequence[Any]) -> tuple[Request, list[Pick]]:
     """Raises ValueError with the cause. A caller from before a mode was added gives no value for it."""
     enabled, engine, *rows = values[:_FIRST_MODE]
-    modes = {name: level for name, level in zip(MODES, values[_FIRST_MODE:], strict=False) if level}
+    given = dict(zip(presets.among_the_modes([*MODES], presets.KEY), values[_FIRST_MODE:], strict=False))
+    preset = given.pop(presets.KEY, None)
+    modes = {name: level for name, level in given.items() if level}
     backend = None if engine in (AS_IN_SETTINGS, None) else engine
     request = Request(enabled=bool(enabled), backend=backend, modes=modes)
     check(request)
+    if isinstance(preset, str) and preset in presets.PRESETS and levels_in(modes) == presets.PRESETS[preset].levels:
+        request = dataclasses.replace(request, modes={}, preset=preset)  # unless a mode was changed since
     chosen = [Pick(name, strength) for name, strength in zip(rows[::2], rows[1::2], strict=True) if is_a_lora(name)]
     picks.check(chosen)
     return request, chosen

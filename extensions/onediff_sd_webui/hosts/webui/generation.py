@@ -17,8 +17,8 @@ from ...cache.about import Subject
 from ...engines.registry import AUTO, ENGINES, REPLAY
 from ...graph.nodes import Ineligible
 from ...kernels.cuda import cards
-from ...modes.base import Level
-from ...modes.registry import beside_other_skipping, levels_in
+from ...modes import presets
+from ...modes.registry import beside_other_skipping
 from ...reporting import notify, stats
 from ...runtime.job import Job, Report, Settings
 from ...runtime.model import CompiledModel
@@ -63,6 +63,8 @@ class Generation:
         self._p.extra_generation_params[infotext.ENGINE_KEY] = (
             self.engine if self.request.backend else infotext.AS_IN_SETTINGS
         )
+        if self.request.preset != presets.SAME_PICTURE and not self.request.modes:
+            self._p.extra_generation_params[infotext.PRESET_KEY] = self.request.preset
         self._explain_request()
         self.resume()
 
@@ -149,10 +151,12 @@ class Generation:
 
     def _settings(self, name: str, size: str, batch: int) -> Settings:
         """Those of a VAE, which runs too seldom to repay the memory of a capture or a race of engines."""
+        levels, alternatives = self._modes() if name in (UNET, TRANSFORMER) else ({}, ())
         return Settings(
             self._parts.graphs(),
             self.engine,
-            modes=self._modes() if name in (UNET, TRANSFORMER) else {},
+            modes=levels,
+            alternatives=alternatives,
             wait=settings.wait() if self.request.wait is None else self.request.wait,
             capture_lasts=0,
             is_denoiser=name in (UNET, TRANSFORMER),
@@ -161,8 +165,9 @@ class Generation:
             verifies_again=self.request.always_recompile,
         )
 
-    def _modes(self) -> dict[str, Level]:
-        return beside_other_skipping(levels_in(self.request.modes), self._host.skips_steps(), self._tell)
+    def _modes(self) -> presets.Chosen:
+        chosen = presets.modes_for(self.request.preset, self.request.modes, self._host.steps)
+        return chosen._replace(levels=beside_other_skipping(chosen.levels, self._host.skips_steps(), self._tell))
 
     def _life_of_a_capture(self, latents: Tensor, steps: int) -> float:
         """In calls. It ends with this pass if the UNet or the capture has to make way for the VAE."""

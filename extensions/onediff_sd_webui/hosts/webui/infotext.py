@@ -5,12 +5,14 @@ from typing import Any
 
 from ...engines.registry import EAGER, ENGINES
 from ...modes.base import Level, Mode
-from ...modes.registry import MODES
+from ...modes.presets import PRESETS, SAME_PICTURE
+from ...modes.registry import MODES, levels_in
 from . import picks
 from .picks import Pick
 
 KEY = "OneDiff"
 ENGINE_KEY = "OneDiff engine"  # what was asked for, where KEY says what ran
+PRESET_KEY = "OneDiff preset"  # likewise, where the modes' keys say what ran
 AS_IN_SETTINGS = "as in Settings"
 SCRIPT_TITLE = "OneDiff"
 _PICKS = "OneDiff picks"  # only in pasted parameters: those that `prepare_paste` took out of the prompt
@@ -25,7 +27,7 @@ def describe(engines: Collection[str], eager_calls: int) -> str:
 
 
 def job_keys() -> list[str]:
-    return [KEY, ENGINE_KEY, *(mode.infotext_key for mode in MODES.values())]
+    return [KEY, ENGINE_KEY, PRESET_KEY, *(mode.infotext_key for mode in MODES.values())]
 
 
 def describe_modes(used: Mapping[str, Level]) -> dict[str, Any]:
@@ -64,7 +66,25 @@ def pasted_engine(params: dict[str, Any]) -> str | None:
     return engine if engine in ENGINES.choices else None
 
 
+def pasted_preset(params: dict[str, Any]) -> str:
+    """The one that is named, unless a mode is named too that it cannot have turned on."""
+    if (name := str(params.get(PRESET_KEY))) not in PRESETS:
+        return SAME_PICTURE
+    possible = {**PRESETS[name].levels, **dict.fromkeys(PRESETS[name].with_few_steps, True)}
+    ran = levels_in({each: _written_level(mode, params) for each, mode in MODES.items()})
+    return name if ran.items() <= possible.items() else SAME_PICTURE
+
+
 def pasted_level(mode: Mode, params: dict[str, Any]) -> Level:
+    preset = pasted_preset(params)
+    return (
+        _written_level(mode, params)
+        if preset == SAME_PICTURE
+        else PRESETS[preset].levels.get(mode.name, mode.levels[0])
+    )
+
+
+def _written_level(mode: Mode, params: dict[str, Any]) -> Level:
     """An image that does not name the mode was made without it."""
     written = str(params.get(mode.infotext_key)).lower()
     return next((level for level in mode.levels if str(level).lower() == written), mode.levels[0])

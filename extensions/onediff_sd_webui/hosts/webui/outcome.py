@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from ...modes.registry import MODES, levels_in
+from ...modes.presets import modes_for
+from ...modes.registry import MODES
 from ...runtime.job import Report
 from ..summary import in_words, verdict_in_words
 from .request import Request
@@ -23,7 +24,8 @@ class Outcome(NamedTuple):
         if is_running and not self.report.sped_up and not self.notices:
             return "Starting…"
         line = in_words(self.report)
-        unused = [MODES[name].noun for name in levels_in(self.request.modes) if name not in self.report.modes]
+        asked = modes_for(self.request.preset, self.request.modes).levels
+        unused = [MODES[name].noun for name in asked if name not in self.report.modes]
         if unused and (self.report.sped_up or self.report.stepped_aside) and not is_running:
             line += f" Made without {' and '.join(unused)}."
         is_complete = line in ("Compiled.", verdict_in_words(self.report))

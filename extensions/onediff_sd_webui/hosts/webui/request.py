@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...engines.registry import ENGINES
+from ...modes import presets
 from ...modes.registry import MODES, levels_in
 
 MAX_LABEL_LENGTH = 255
-_KEYS = ("enabled", "backend", "wait")  # and the modes
+_KEYS = ("enabled", "backend", "wait", presets.KEY)  # and the modes
 
 
 class BadRequest(ValueError):
@@ -29,6 +30,7 @@ class Request:
     always_recompile: bool = False
     times: bool = False  # only a prebuild times every engine
     chooses_anew: bool = False  # whatever was decided by a timing, because the user measures
+    preset: str = presets.SAME_PICTURE
 
     def changed(self, given: Mapping[str, Any]) -> Request:
         """`given` has the API's keys."""
@@ -42,6 +44,7 @@ def check(request: Request) -> None:
             raise BadRequest(f"{name} must be true or false, not {flag!r}")
     try:
         levels_in(request.modes)
+        presets.check(request.preset)
         if request.backend is not None:
             ENGINES.name_for(request.backend)
     except ValueError as error:

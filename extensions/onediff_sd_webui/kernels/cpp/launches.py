@@ -17,7 +17,7 @@ from ..scratch import idle_teams, is_pooled, pool
 from ..tracing import Launch, current_trace
 
 FP32 = (torch.float32,)
-_FORMATS = (torch.float32, torch.float16, torch.bfloat16)
+WEIGHT_FORMATS = (torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 @functools.cache
@@ -38,7 +38,7 @@ def openmp_entry() -> int | None:
 class CppLaunches:
     """Those of one call of an op. Every size that a kernel is told is that of the memory that it is given."""
 
-    def __init__(self, library: ctypes.CDLL, code: Code, _first: Tensor) -> None:
+    def __init__(self, library: ctypes.CDLL, code: Code, _device: torch.device, _dtype: torch.dtype) -> None:
         self._library, self._structs = library, code.structs
 
     def strided(self, x: Tensor, *shape: int) -> Tensor:
@@ -50,8 +50,8 @@ class CppLaunches:
 
     def weight(self, x: Tensor, *shape: int) -> list[Field]:
         """The struct in `weights.h`."""
-        require(x.dtype in _FORMATS and x.is_cpu and x.numel())
-        return [x.expand(shape).contiguous(), _FORMATS.index(x.dtype)]
+        require(x.dtype in WEIGHT_FORMATS and x.is_cpu and x.numel())
+        return [x.expand(shape).contiguous(), WEIGHT_FORMATS.index(x.dtype)]
 
     def pixels(self, x: Tensor | None, *shape: int) -> Tensor | None:
         """For an image of this NCHW shape."""

@@ -34,7 +34,15 @@ struct DeepSums : Stored {
   }
 };
 
-static void finish_linear(const Linear& job, const float* sums, Size row, Size rows, Size column) {
+INLINE void fetch_for_finishing(const Linear& job, Size row, Size rows, Size column, Size columns) {
+  for (Size i = 0; i < rows; i++)
+    for (Size lane = 0; lane < columns; lane += 16) {
+      __builtin_prefetch(job.out + (row + i) * job.width + column + lane, 1);
+      if (job.addend) __builtin_prefetch(job.addend + (row + i) * job.width + column + lane);
+    }
+}
+
+INLINE void finish_linear(const Linear& job, const float* sums, Size row, Size rows, Size column) {
   for (int v = 0; v < (job.gated ? VECTORS / 2 : VECTORS); v++, column += LANES) {
     Size count = job.width - column;
     Vector bias = job.bias ? load(job.bias + column, count) : Vector{};
@@ -100,11 +108,7 @@ static Size run_linear(const Team& team, const Linear& job) {
         if (depth == job.depth) sums = packed + packed_size;
         for (Size panel = 0; panel < count; panel++, sums += ROWS * PANEL) {
           Size column = first_column + panel * panel_width;
-          for (Size i = 0; !following && i < rows; i++)
-            for (Size lane = 0; lane < panel_width; lane += 16) {
-              __builtin_prefetch(job.out + (row + i) * job.width + column + lane, 1);
-              if (job.addend) __builtin_prefetch(job.addend + (row + i) * job.width + column + lane);
-            }
+          if (!following) fetch_for_finishing(job, row, rows, column, panel_width);
           for (Size at = 0; depth < job.depth && at < ROWS * PANEL; at += 16)
             __builtin_prefetch(sums + ROWS * PANEL + at, 1);
           Upcoming& next_weights = next_values.rows > 0 ? next_values : next_gates;

@@ -1,4 +1,4 @@
-// A weight as its checkpoint stores it. One of 16 bits is widened a few rows at a time, on its way into a panel.
+// A weight as its checkpoint stores it. One of 16 or 8 bits is widened a few rows at a time, on its way into a panel.
 #pragma once
 
 #if defined(__F16C__)
@@ -7,9 +7,10 @@
 
 #include "tile.h"
 
-enum { FLOAT32, FLOAT16, BFLOAT16 };
+enum { FLOAT32, FLOAT16, BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2 };
 
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+typedef uint8_t Quarters __attribute__((vector_size(LANES)));
 
 INLINE Vector from_float16(Halves bits) {
 #if defined(__AVX512F__)
@@ -25,6 +26,20 @@ INLINE Vector from_float16(Halves bits) {
 #endif
 }
 
+INLINE Vector from_float8(Quarters bytes, bool is_e4m3) {
+  Halves bits = __builtin_convertvector(bytes, Halves), size = bits & 127;
+  if (!is_e4m3) return from_float16(bits << 8);
+  return from_float16(bits >> 7 << 15 | size << 7 | (Halves)(size == 127)) * 256;
+}
+
+template <typename Bits>
+INLINE Bits bits_at(const char* from, Size count) {
+  Bits bits{};
+  if (count >= LANES) memcpy(&bits, from, sizeof bits);
+  else memcpy(&bits, from, count * sizeof bits / LANES);
+  return bits;
+}
+
 struct Floats {
   const float* values;
   Size stride;
@@ -34,7 +49,7 @@ struct Weight {
   const char* bytes;
   Size format;
 
-  Size bytes_each() const { return format == FLOAT32 ? 4 : 2; }
+  Size bytes_each() const { return format == FLOAT32 ? 4 : format < FLOAT8_E4M3 ? 2 : 1; }
 
   // Some rows as floats. `spare` has room for them, each filled up to whole vectors.
   Floats read(Size at, Size stride, Size rows, Size length, float* spare) const {
@@ -42,12 +57,11 @@ struct Weight {
     Size padded = rounded_up(length, LANES);
     for (Size row = 0; row < rows; row++)
       for (Size column = 0; column < length; column += LANES) {
-        const char* from = bytes + 2 * (at + row * stride + column);
-        Halves bits{};
-        if (column + LANES <= length) memcpy(&bits, from, sizeof bits);
-        else memcpy(&bits, from, 2 * (length - column));
-        Vector as_bfloat16 = (Vector)(__builtin_convertvector(bits, Integers) << 16);
-        store(spare + row * padded + column, format == FLOAT16 ? from_float16(bits) : as_bfloat16);
+        const char* from = bytes + bytes_each() * (at + row * stride + column);
+        float* to = spare + row * padded + column;
+        if (format >= FLOAT8_E4M3) store(to, from_float8(bits_at<Quarters>(from, length - column), format == FLOAT8_E4M3));
+        else if (format == FLOAT16) store(to, from_float16(bits_at<Halves>(from, length - column)));
+        else store(to, (Vector)(__builtin_convertvector(bits_at<Halves>(from, length - column), Integers) << 16));
       }
     return {spare, padded};
   }

@@ -1,4 +1,7 @@
-"""A linear layer that sums in fp16, on torch's own cuBLASLt. torch offers that only from 2.7, by a global flag."""
+"""Linear layers on torch's own cuBLASLt.
+
+torch sums in fp16 only from 2.7 on, by a global flag, and its int8 matmul is missing on Windows in 2.1.
+"""
 
 import contextlib
 import ctypes
@@ -8,7 +11,8 @@ import struct
 import torch
 from torch import Tensor
 
-from .launches import require_tensor_core_operands
+from ..registry import require
+from .launches import ALIGNMENT, require_tensor_core_operands
 from .libraries import Library, cuda_major, current_stream, file_of
 
 PROTOTYPES = {
@@ -22,7 +26,9 @@ PROTOTYPES = {
 }
 CUDA_R_16F, CUBLAS_COMPUTE_16F, CUBLAS_OP_T, CUBLASLT_EPILOGUE_BIAS = 2, 64, 1, 4
 CUBLASLT_MATMUL_DESC_TRANSA, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_MATMUL_DESC_BIAS_POINTER = 3, 7, 8
+CUDA_R_8I, CUDA_R_32I, CUBLAS_COMPUTE_32I = 3, 10, 72
 _ONE, _ZERO = struct.pack("e", 1), struct.pack("e", 0)
+_WHOLE_ONE, _WHOLE_ZERO = struct.pack("i", 1), struct.pack("i", 0)
 
 
 @functools.cache
@@ -66,3 +72,27 @@ def linear_in_fp16(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             "cublasLtMatmul", _handle(x.device), matmul, _ONE, *factors, _ZERO, *result, *result, None, None, 0, stream
         )
     return out
+
+
+def linear_in_int8(x: Tensor, weight: Tensor) -> Tensor:
+    """The sums are int32. Raises Unsuited or NvidiaError."""
+    (width, depth), device = weight.shape, x.device
+    require(x.dtype == weight.dtype == torch.int8 and x.shape[-1] == depth and weight.device == device)
+    require(x.is_contiguous() and weight.is_contiguous() and not (x.data_ptr() | weight.data_ptr() | depth) % ALIGNMENT)
+    out = x.new_empty(*x.shape[:-1], width, dtype=torch.int32)
+    matmul, of_weight, of_x, of_out = _int8_descriptors(x.numel() // depth, depth, width)
+    factors, result = (weight.data_ptr(), of_weight, x.data_ptr(), of_x), (out.data_ptr(), of_out)
+    with current_stream(device) as stream:
+        given = _handle(device), matmul, _WHOLE_ONE, *factors, _WHOLE_ZERO, *result, *result, None, None, 0, stream
+        library().call("cublasLtMatmul", *given)
+    return out
+
+
+@functools.cache
+def _int8_descriptors(rows: int, depth: int, width: int) -> list[ctypes.c_void_p]:
+    """A few hundred bytes for each shape, kept for good since making them takes longer than the launch."""
+    lt, transposed = library(), struct.pack("i", CUBLAS_OP_T)
+    matmul = lt.create("cublasLtMatmulDescCreate", CUBLAS_COMPUTE_32I, CUDA_R_32I)
+    lt.call("cublasLtMatmulDescSetAttribute", matmul, CUBLASLT_MATMUL_DESC_TRANSA, transposed, len(transposed))
+    matrices = (CUDA_R_8I, depth, width, depth), (CUDA_R_8I, depth, rows, depth), (CUDA_R_32I, width, rows, width)
+    return [matmul, *(lt.create("cublasLtMatrixLayoutCreate", *each) for each in matrices)]

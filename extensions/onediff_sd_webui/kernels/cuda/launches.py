@@ -37,19 +37,19 @@ def require_tensor_core_operands(fit_together: bool, first: Tensor, *others: Ten
 
 
 class CudaLaunches:
-    """Those of one call of an op. All its values have the dtype and the device of `first`."""
+    """Those of one call of an op. All its values have this device and this dtype."""
 
-    def __init__(self, module: Launcher, code: Code, first: Tensor) -> None:
+    def __init__(self, module: Launcher, code: Code, device: torch.device, dtype: torch.dtype) -> None:
         if trace := current_trace():
             trace.alignment = ALIGNMENT
-        self._module, self._structs, self._first = module, code.structs, first
+        self._module, self._structs, self.device, self.dtype = module, code.structs, device, dtype
 
     def operand(self, x: Tensor | None, *shape: int) -> Tensor | None:
         """Dense, and with the shape that the kernel is told."""
         return None if x is None else self.strided_operand(x, *shape).contiguous()
 
     def strided_operand(self, x: Tensor, *shape: int) -> Tensor:
-        require(x.shape == shape and x.numel() and (x.dtype, x.device) == (self._first.dtype, self._first.device))
+        require(x.shape == shape and x.numel() and (x.dtype, x.device) == (self.dtype, self.device))
         return x
 
     def pixels(self, x: Tensor | None, batch: int, channels: int, *sides: int) -> Tensor | None:

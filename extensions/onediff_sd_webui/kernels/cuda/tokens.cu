@@ -111,6 +111,15 @@ KERNEL(TOKEN_THREADS) norm_rows(NormRows job) {
 
 enum { NO_ACTIVATION, SILU, TANH_GELU, GELU };
 
+INLINE Values activated(Values values, Size activation) {
+  if (activation == GELU) EACH(i) values.at[i] *= 0.5f * (1 + erff(values.at[i] * 0.70710678f));
+  else if (activation) EACH(i) {
+    float x = values.at[i], steep = activation == SILU ? x : 1.59576912f * x * (1 + 0.044715f * x * x);
+    values.at[i] = __fdividef(x, 1 + __expf(-steep));
+  }
+  return values;
+}
+
 struct TermRows {
   Extent extent;
   Rows out, x, factor, addend;
@@ -122,11 +131,6 @@ KERNEL(TOKEN_THREADS) term_rows(TermRows job) {
   if (row >= job.extent.sides[0] * job.extent.sides[1] * job.extent.sides[2]) return;
   Spot spot = spot_of(row, job.extent);
   int column = pack % packs * PACK;
-  Values values = load(job.x, spot, column);
-  if (job.activation == GELU) EACH(i) values.at[i] *= 0.5f * (1 + erff(values.at[i] * 0.70710678f));
-  else if (job.activation) EACH(i) {
-    float x = values.at[i], steep = job.activation == SILU ? x : 1.59576912f * x * (1 + 0.044715f * x * x);
-    values.at[i] = __fdividef(x, 1 + __expf(-steep));
-  }
+  Values values = activated(load(job.x, spot, column), job.activation);
   store(job.out, spot, column, affine(values, job.factor, 0, job.addend, spot, column));
 }

@@ -1,5 +1,5 @@
 """The kernels of the `native` engine. Importing this declares them all."""
 
-from . import attention, convolution, digest, group_norm, linear, norm_table, rows, tokens
+from . import attention, convolution, digest, group_norm, int8, linear, norm_table, rows, tokens
 
-__all__ = ["attention", "convolution", "digest", "group_norm", "linear", "norm_table", "rows", "tokens"]
+__all__ = ["attention", "convolution", "digest", "group_norm", "int8", "linear", "norm_table", "rows", "tokens"]

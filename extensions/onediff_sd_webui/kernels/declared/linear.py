@@ -8,13 +8,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...graph.ops import Kind
-from ..cpp.launches import FP32, Cpp, CppLaunches
-from ..fields import Fields
-from ..registry import DTYPES, LOADED, kernel
+from ..cpp.launches import FP32, WEIGHT_FORMATS, Cpp, CppLaunches
+from ..registry import LOADED, kernel
 from ..samples import Sampler
 
 
-def _in_cpp(
+def linear_fields(
     launch: CppLaunches,
     x: Tensor,
     weight: Tensor,
@@ -22,19 +21,24 @@ def _in_cpp(
     gated: bool,
     addend: Tensor | None,
     in_bf16: bool = False,
-) -> Tensor:
+) -> dict[str, Any]:
+    """Those of the struct in `linear.h`."""
     *rows, depth = x.shape
     width = len(weight) // (1 + gated)
     out = launch.result(*rows, width)
-    given: dict[str, Fields] = dict(x=launch.dense(x, *x.shape), weight=launch.weight(weight, len(weight), depth))
+    given = dict(x=launch.dense(x, *x.shape), weight=launch.weight(weight, len(weight), depth))
     given.update(bias=launch.dense(bias, len(weight)), addend=launch.dense(addend, *out.shape))
-    launch("linear", out=out, **given, rows=math.prod(rows), width=width, depth=depth, gated=gated, in_bf16=in_bf16)
-    return out
+    return dict(given, out=out, rows=math.prod(rows), width=width, depth=depth, gated=gated, in_bf16=in_bf16)
+
+
+def _in_cpp(launch: CppLaunches, *arguments: Any) -> Any:
+    launch("linear", **(fields := linear_fields(launch, *arguments)))
+    return fields["out"]
 
 
 def _samples(make: Sampler) -> list[tuple[Any, ...]]:
     weight, bias = make(2 * make.channels, make.channels) * make.channels**-0.5, make(2 * make.channels)
-    plain = [(make.tokens(), weight.to(dtype), None, False, None) for dtype in DTYPES.values()]
+    plain = [(make.tokens(), weight.to(dtype), None, False, None) for dtype in WEIGHT_FORMATS]
     return [(make.tokens(), weight, bias, True, make.tokens()), *plain]
 
 

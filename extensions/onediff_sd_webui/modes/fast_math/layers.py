@@ -17,7 +17,7 @@ from ...passes.patterns import computed_from
 from ..base import Plan
 from . import trial
 from .kernels import CONVOLUTIONS, MATMULS, largest_sum
-from .rewrite import sources_of, use_fast_math, weight_behind
+from .rewrite import OPS, sources_of, use_fast_math, weight_behind
 
 TOLERANCE = 0.05
 NARROWEST, FEWEST_ROWS = 64, 32
@@ -46,7 +46,7 @@ def _fitted(kinds: Collection[str], dtype: torch.dtype, graph: fx.Graph, values:
     weights = {weight_behind(each.args[1]) for each in layers}
     positions = [position for position, node in enumerate(sources_of(graph)) if node in weights]
     rewrite = Late(functools.partial(use_fast_math, weights=positions, kinds=kinds))
-    return Plan(rewrite, TOLERANCE, identity=f"{kinds} {positions}", may_overflow=can_overflow)
+    return Plan(rewrite, TOLERANCE, identity=f"{kinds} {positions}", may_overflow=can_overflow, ops=OPS)
 
 
 def _large_layers(graph: fx.Graph, kinds: Collection[str]) -> list[Any]:

@@ -17,6 +17,7 @@ _REPLACEMENTS = {
     "conv2d": kernels.fast_conv2d,
     "upsampled_conv": kernels.fast_upsampled_conv,
 }
+OPS = tuple(each.name for each in _REPLACEMENTS.values())
 
 
 def use_fast_math(graph: fx.Graph, weights: Collection[int], kinds: Collection[str]) -> None:

@@ -1,52 +1,50 @@
-"""The transformers' large linear layers run in int8.
+"""Puts the chosen layers on 8-bit integers, as the engine's own passes have left them."""
 
-Everything that is known to be sensitive stays in floating point: the layers of the text and the timestep, the first
-and last layers, the skip connections and attention itself. So do convolutions, which Winograd makes as fast.
-"""
-
-import math
 from typing import Any
 
 import torch
 from torch import fx
 
-from ...graph.nodes import LATENTS, add_call, calls, input_for, is_call, is_weight, replace, spec
-from ...passes.host_calls import can_read_at
-from ...passes.patterns import computed_from, geglu_input, shared_by_halves
-from .kernels import int8_linear, int8_rows, int8_weight
+from ...graph.nodes import Spec, add_call, calls, drop_unused, main_device, replace, spec
+from ...kernels.declared.int8 import LARGEST_BYTE, ScaledTerm, int8_finish, int8_rows, native_int8_linear
+from . import layers
+from .fusions import fuse_around_matmuls
+from .matmul import int8_matmul, largest_weight, sums_dtype
 
-NARROWEST, FEWEST_ROWS = 256, 32
+OPS = (native_int8_linear.name, int8_matmul.name)
 
 
 def use_int8(graph: fx.Graph) -> None:
-    gates = {layer: node for node in calls(graph, "mul") if (layer := geglu_input(node)) and len(layer.users) == 1}
-    rows: dict[fx.Node, fx.Node] = {}
-    for layer in layers_for_int8(graph):
-        x, weight, bias = layer.args
+    for layer in layers.layers_for_int8(graph, "native_linear", layers.IN_CPP):
+        replace(layer, native_int8_linear, *layer.args)
+    on_a_cpu = main_device(graph).type == "cpu"
+    limits, rounded = layers.ON_ONEDNN if on_a_cpu else layers.ON_A_GPU, dict[fx.Node, Any]()
+    _unmerge(graph, limits)
+    for layer in layers.layers_for_int8(graph, "linear", limits):
+        (x, weight, bias), (shape, dtype, device) = layer.args, spec(layer)
         with graph.inserting_before(layer):
-            rows[x] = rows.get(x) or add_call(graph, int8_rows, None, x)
-            quantised = add_call(graph, int8_weight, spec(weight)._replace(dtype=torch.int8), _stored(weight))
-        last = gates[layer] if layer in gates and can_read_at(gates[layer], bias) else layer
-        replace(last, int8_linear, rows[x], quantised, bias, last is not layer, spec(last).shape, spec(last).dtype)
+            tokens, token_scales = rounded[x] = rounded.get(x) or _rounded(x, dtype, LARGEST_BYTE)
+            values, output_scales = _rounded(layers.as_handed_over(weight, layer), dtype, largest_weight(device))
+            sums = add_call(graph, int8_matmul, Spec(shape, sums_dtype(device), device), tokens, values)
+        term = ScaledTerm(sums, token_scales=token_scales, output_scales=output_scales, bias=bias)
+        replace(layer, int8_finish, dtype, tuple(term))
+    if not on_a_cpu:
+        drop_unused(graph)
+        fuse_around_matmuls(graph)
 
 
-def layers_for_int8(graph: fx.Graph) -> list[Any]:
-    suitable = computed_from(graph, input_for(graph, LATENTS)) - shared_by_halves(graph)
-    return [node for node in calls(graph, "linear") if node in suitable and _is_large(node)]
+def _rounded(x: fx.Node, dtype: torch.dtype, largest: int) -> list[fx.Node]:
+    shape, _, device = spec(x)
+    both = add_call(x.graph, int8_rows, None, dtype, ((x,),), None, largest)
+    results = Spec(shape, torch.int8, device), Spec(shape[:-1], torch.float32, device)
+    return [add_call(x.graph, "item", result, both, at) for at, result in enumerate(results)]
 
 
-def _stored(weight: Any) -> Any:
-    """Under autocast, a layer reads a converted copy."""
-    is_converted = is_call(weight, "cast") and spec(weight.args[0]).device == spec(weight).device
-    return weight.args[0] if is_converted else weight
-
-
-def _is_large(layer: Any) -> bool:
-    weight, sides = _stored(layer.args[1]), spec(layer.args[1]).shape
-    return (
-        is_weight(weight)
-        and spec(weight).dtype in (torch.float32, torch.float16, torch.bfloat16)
-        and len(sides) == 2
-        and all(side >= NARROWEST for side in sides)
-        and math.prod(spec(layer).shape[:-1]) >= FEWEST_ROWS
-    )
+def _unmerge(graph: fx.Graph, limits: layers.Limits) -> None:
+    """Q, K and V then share their rounded input, and need no stacked copy of their weights."""
+    for merged in calls(graph, "merged_linear"):
+        x, _, weights, biases = merged.args
+        if all(layers.is_large(x, each, limits) for each in weights):
+            for item in list(merged.users):
+                at: Any = item.args[1]
+                replace(item, "linear", x, weights[at], biases[at] if biases else None)

@@ -14,10 +14,11 @@ from ...capture.structure import empty_in, flatten, layouts_of, rebuild
 from ...graph.ambient import plain_torch
 from ...graph.nodes import LATENTS, TIMESTEP, Ineligible
 from ..base import Director, ModelCall
+from ..few_steps import FEW_STEPS, has_few_steps
 from .denoised import Denoised, Noised
 from .mode import Pace
 from .schedule import FOLLOWS_NOISE, IS_SPLIT, NOISY
-from .tracks import CROWDED, FEW_STEPS, Call, SamplingPass, Track, extrapolated, has_few_steps
+from .tracks import CROWDED, Call, SamplingPass, Track, extrapolated
 
 _SHORTEST_STACK = 3  # blocks; shorter ones only refine the text or the noise
 _VALUES_WATCHED = 1 << 18  # of the first block's result, at most

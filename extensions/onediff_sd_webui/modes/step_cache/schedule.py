@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ..base import Step
-from .tracks import CROWDED, FEW_STEPS, Call, SamplingPass, has_few_steps
+from ..few_steps import FEW_STEPS, has_few_steps
+from .tracks import CROWDED, Call, SamplingPass
 
 IS_SPLIT, FOLLOWS_NOISE = "is split", "follows noise"  # what the graphs and the director tell each other
 NOISY = (

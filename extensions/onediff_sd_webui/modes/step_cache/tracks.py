@@ -15,9 +15,7 @@ from torch import Tensor
 from ...weights.equality import are_equal
 
 MAX_TRACKS = 6  # cond and uncond apart, AND prompts, and prompts that alternate
-FEWEST_STEPS = 10
 CROWDED = f"the step cache is off because a step has over {MAX_TRACKS} calls, as with tiles"
-FEW_STEPS = f"the step cache is off because the image has fewer than {FEWEST_STEPS} steps, and needs each of them"
 _LEAST_LIKENESS = 0.5  # the cosine between one image's latents on two steps; unrelated noise gives 0
 _LEAST_LIKENESS_ON_STEP_TWO = 0.9
 _MOST_NEWS = 0.95  # the share of a step's change that the step before does not foretell; fresh noise gives 1
@@ -145,10 +143,6 @@ class SamplingPass:
         conditions = [each.clone() for each in call.conditions]
         self._tracks.append(Track(call.source, conditions, [], self.step, self.step, 0.0))
         return self._tracks[-1]
-
-
-def has_few_steps(steps: int | None) -> bool:
-    return steps is not None and steps < FEWEST_STEPS
 
 
 def extrapolated(known: Sequence[Kept], timestep: float) -> Tensor:

@@ -10,8 +10,9 @@ from unittest.mock import patch
 import torch
 from cases import TIGHT, counted, distance, report_on
 from comfy import model_management, ops
-from narrow_models import MODELS, block_layers, build, machine, sample, sped_up
+from narrow_models import MODELS, block_layers, build, machine, sample, sped_up, with_lora
 
+from onediff_sd_webui.modes.int8.layers import Limits
 from onediff_sd_webui.runtime.model import CompiledModel
 
 SERVER = sys.modules["server"].PromptServer.instance
@@ -44,6 +45,26 @@ def texts_of_a_run(name, load, cancels=False, **inputs):
             with counted(facts):
                 sample(model, plain)
     return facts
+
+
+def with_few_steps(name, load, engine, **inputs):
+    """Fast math is made to lose and int8 to win, and at this size. Afterwards the LoRA is swapped."""
+    model, facts, int8 = MODELS[name], {}, "onediff_sd_webui.modes.int8"
+    with (
+        machine(load, **TIGHT) as card,
+        patch("onediff_sd_webui.modes.fast_math.trial.has_bf16_instructions", bool),
+        patch(f"{int8}.trial.LEAST_GAIN", 0),
+        patch.multiple(f"{int8}.layers", IN_CPP=Limits(16, 256), ON_ONEDNN=Limits(16, 256)),
+    ):
+        plain = build(model, load)
+        other = with_lora(plain.without_lora, plain.lora_layers, 5)
+        *_, expected, expected_of_other = (sample(model, each) for each in (plain, plain, other))
+        SERVER.last_prompt_id = str(uuid.uuid4())
+        facts["error"] = distance(sample(model, sped_up(plain, engine, node="7", **inputs)), expected)
+        facts.update(text=_texts()[-1][0], lora_effect=distance(expected, expected_of_other))
+        with counted(facts):
+            facts["error_swapped"] = distance(sample(model, sped_up(other, engine, **inputs)), expected_of_other)
+        return {**facts, **report_on(plain), "pins": card.pins if card else 0}
 
 
 def beside_the_unknown(name, what):

@@ -206,6 +206,30 @@ def test_the_node_measures_its_gain(run):
     assert "Compiled" in text
 
 
+@on("flux", "sdxl")
+@pytest.mark.parametrize("engine", ["replay", pytest.param("native", marks=pytest.mark.native)])
+@pytest.mark.parametrize("load", ["plain+lora", "offloaded+fp8+lora", "dynamic+lora", "dynamic+fp8+lora"])
+def test_with_few_steps_faster_uses_int8_on_whatever_the_host_hands_over(run, load, engine):
+    facts = run("node_cases.with_few_steps", load, engine, preset="faster", needs=load)
+    assert "Slightly changed by int8." in facts["text"] and "ast math" not in facts["text"]
+    errors = facts["error"], facts["error_swapped"]
+    assert min(errors) > 1e-4 and max(errors) < min(0.05, facts["lora_effect"] / 3)
+    assert (facts["engines"], facts["breaks"], facts["pins"], facts["compiles"]) == ([engine], [], 0, 0)
+    assert_warm(facts)
+
+
+@on("flux")
+def test_the_step_cache_alone_turns_no_other_mode_on(run):
+    facts = run("node_cases.with_few_steps", "plain+lora", "replay", step_cache="balanced", needs="plain")
+    assert facts["error"] < limit_for("plain") and "Slightly changed" not in facts["text"]
+
+
+@on("flux")
+def test_on_a_checkpoint_in_int8_the_mode_says_that_it_does_nothing(run):
+    facts = run("node_cases.with_few_steps", "int8+lora", "replay", int8=True, needs="int8")
+    assert "nt8 is off because the model's large layers are quantised already" in facts["text"]
+
+
 WHOLE, CACHED = "Compiled 100% of the model, counted by weights.", "Slightly changed by step cache (strong)."
 
 

@@ -43,6 +43,8 @@ def test_arguments_are_never_another_scripts(job, graph_calls, webui):
         ("OneDiff", [{"enabled": "no"}], "enabled must be true or false"),
         ("OneDiff", [{"backend": ["x"]}], "unknown backend"),
         ("OneDiff", [{"wait": 1}], "wait must be true or false"),
+        ("OneDiff", [{"preset": "turbo"}], "preset must be one of same, faster, fastest, not 'turbo'"),
+        ("OneDiff", [{"preset": ["faster"]}], "preset must be one of"),
         ("Positional", [False, 7], "script_args[1]"),
         ("Positional", [False, None, "x" * 256], "script_args[2]"),
     ],
@@ -81,6 +83,36 @@ def test_the_infotext_names_only_the_modes_that_ran(webui):
     assert fast.infotext == {**exact.infotext, "OneDiff step cache": "light"}
     assert not torch.equal(fast.image, exact.image) and "int8 is off because" in fast.comments[0]
     assert torch.equal(webui.generate("OneDiff", **SMALL).image, exact.image)
+
+
+def pasted(webui, infotext):
+    return [read(infotext) for _, read in webui.scripts["OneDiff"].infotext_fields]
+
+
+def test_a_preset_is_asked_for_by_name_and_comes_back_with_a_paste(webui):
+    faster = webui.generate("OneDiff", [{"preset": "faster"}], **SMALL)
+    assert (faster.infotext["OneDiff preset"], faster.infotext["OneDiff step cache"]) == ("faster", "balanced")
+    controls = pasted(webui, faster.infotext)
+    assert controls[-4:] == ["balanced", False, False, "faster"]
+    again = webui.generate("OneDiff", controls, is_api=False, **SMALL)
+    assert torch.equal(again.image, faster.image) and again.infotext == faster.infotext
+    changed = webui.generate("OneDiff", [*controls[:-4], "light", False, False, "faster"], is_api=False, **SMALL)
+    assert "OneDiff preset" not in changed.infotext and changed.infotext["OneDiff step cache"] == "light"
+
+
+@pytest.mark.parametrize(
+    ("written", "controls"),
+    [
+        ({"step cache": "strong", "fast math": "True"}, ["strong", False, True, "same"]),  # Fastest in 032e706
+        ({"step cache": "balanced"}, ["balanced", False, False, "same"]),
+        ({"preset": "faster", "int8": "True"}, ["balanced", False, False, "faster"]),
+        ({"preset": "fastest"}, ["strong", True, True, "fastest"]),
+        ({"preset": "faster", "step cache": "light"}, ["light", False, False, "same"]),
+        ({"preset": "of a later release", "int8": "True"}, ["off", True, False, "same"]),
+    ],
+)
+def test_a_paste_turns_on_no_more_than_the_infotext_names(webui, written, controls):
+    assert pasted(webui, {f"OneDiff {key}": value for key, value in written.items()})[-4:] == controls
 
 
 def test_the_infotext_does_not_name_the_step_cache_where_no_step_was_cached(webui):

@@ -87,7 +87,11 @@ def test_int8_follows_a_lora_without_a_compile(launch):
         swapped = webui.generate(**lora, script_name="onediff_diffusion_model", script_args=[True])
         assert "OneDiff int8: True" in first.infotext and "OneDiff int8: True" in swapped.infotext, first.comments
         assert (swapped.counted["recordings"], swapped.calls) == (0, (3, 0))
-        assert swapped.status["int8_bytes"] == first.status["int8_bytes"] > 100e6
         exact = webui.compiled(**lora)
         assert 1e-4 < swapped.latent_error(exact) < first.latent_error(exact) / 2
-        assert exact.status["int8_bytes"] == 0 and "int8" not in exact.infotext
+        assert swapped.status["held_bytes"] <= exact.status["held_bytes"] and "int8" not in exact.infotext
+
+        faster = webui.compiled(**lora, script_args=[{"preset": "faster"}])  # of two steps
+        assert ("int8: True" in faster.infotext) != ("fast math: True" in faster.infotext), faster.comments
+        assert "OneDiff preset: faster" in faster.infotext and 1e-5 < faster.latent_error(exact) < 0.05
+        assert webui.compiled(**lora, script_args=[{"step_cache": "balanced"}]).latent_error(exact) < 1e-5

@@ -11,6 +11,7 @@ from modules import ui_components
 from ....engines import private_compiler
 from ....engines.registry import ENGINES
 from ....modes.base import Mode
+from ....modes.presets import SAME_PICTURE, among_the_modes
 from ....modes.registry import MODES
 from .. import infotext, settings
 from ..choices import LORA_ROWS, NO_LORA, is_a_lora
@@ -83,7 +84,9 @@ class Panel:
         return [(enabled, infotext.pasted_enabled), (engine, infotext.pasted_engine)]
 
     def _add_modes(self) -> list[_Field]:
-        return [(self._mode(mode), functools.partial(infotext.pasted_level, mode)) for mode in MODES.values()]
+        modes: list[_Field] = [(self._mode(x), functools.partial(infotext.pasted_level, x)) for x in MODES.values()]
+        preset = gradio.Textbox(SAME_PICTURE, label="Preset", visible=False, elem_id=self._id("chosen_preset"))
+        return among_the_modes(modes, (preset, infotext.pasted_preset))
 
     def _mode(self, mode: Mode) -> Any:
         usual = {"value": mode.levels[0], "label": f"{mode.title} (approximate)", "elem_id": self._id(mode.name)}

@@ -55,8 +55,7 @@ def status_view(status: dict[str, Any]) -> str:
     table = _table(("Compiled", "Size", "Engine", "As", "Speed against eager"), rows)
     nothing = "" if compiling else message("Nothing is compiled yet.")
     notices = "".join(f"<li>{_text(notice)}</li>" for notice in status["job_notices"])
-    int8 = message(f"The int8 weights take {status['int8_bytes'] / 1e6:.0f} MB.") if status.get("int8_bytes") else ""
-    return compiling + (table or nothing) + int8 + (f'<ul class="onediff-notices">{notices}</ul>' if notices else "")
+    return compiling + (table or nothing) + (f'<ul class="onediff-notices">{notices}</ul>' if notices else "")
 
 
 def _builds_view(builds: list[dict[str, Any]]) -> str:
