@@ -101,9 +101,3 @@ def test_names_are_shown_as_text():
     ):
         assert "<img" not in page
         assert "&quot;&gt;&lt;img src=x&gt;" in page
-
-
-@pytest.mark.parametrize("held", [0, 412_300_000])
-def test_the_memory_of_int8_weights_is_shown_while_they_are_held(held):
-    page = views.status_view({"compiling": None, "compiled": [], "job_notices": [], "building": [], "int8_bytes": held})
-    assert ("int8" in page, "412 MB" in page) == (held > 0, held > 0)

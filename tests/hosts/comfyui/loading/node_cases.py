@@ -47,14 +47,14 @@ def texts_of_a_run(name, load, cancels=False, **inputs):
     return facts
 
 
-def with_few_steps(name, load, engine, **inputs):
+def with_few_steps(name, load, engine, fewest_tokens=16, **inputs):
     """Fast math is made to lose and int8 to win, and at this size. Afterwards the LoRA is swapped."""
     model, facts, int8 = MODELS[name], {}, "onediff_sd_webui.modes.int8"
     with (
         machine(load, **TIGHT) as card,
         patch("onediff_sd_webui.modes.fast_math.trial.has_bf16_instructions", bool),
         patch(f"{int8}.trial.LEAST_GAIN", 0),
-        patch.multiple(f"{int8}.layers", IN_CPP=Limits(16, 256), ON_ONEDNN=Limits(16, 256)),
+        patch.multiple(f"{int8}.layers", IN_CPP=Limits(fewest_tokens, 256), ON_ONEDNN=Limits(fewest_tokens, 256)),
     ):
         plain = build(model, load)
         other = with_lora(plain.without_lora, plain.lora_layers, 5)

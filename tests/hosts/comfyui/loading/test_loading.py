@@ -226,7 +226,7 @@ def test_the_step_cache_alone_turns_no_other_mode_on(run):
 
 @on("flux")
 def test_on_a_checkpoint_in_int8_the_mode_says_that_it_does_nothing(run):
-    facts = run("node_cases.with_few_steps", "int8+lora", "replay", int8=True, needs="int8")
+    facts = run("node_cases.with_few_steps", "int8+lora", "replay", 64, int8=True, needs="int8")
     assert "nt8 is off because the model's large layers are quantised already" in facts["text"]
 
 
