@@ -1,4 +1,4 @@
-"""Gives what was compiled the methods `save_graph` and `load_graph`, for as long as it stays compiled."""
+"""Gives what was compiled the original's methods, for as long as it stays compiled."""
 
 import contextlib
 import functools
@@ -12,8 +12,10 @@ from torch import nn
 from onediff_sd_webui.runtime.model import CompiledModel
 
 from ._graph_files import load_graph, save_graph
+from ._modes import turn_on_int8
 
-_METHODS = {"save_graph": save_graph, "load_graph": load_graph}
+_FILE_METHODS = {"save_graph": save_graph, "load_graph": load_graph}
+_METHODS: dict[str, Any] = {**_FILE_METHODS, "apply_online_quant": turn_on_int8}
 _modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # those that have the methods now
 
 
@@ -57,7 +59,7 @@ def add_to_function(compiled: object) -> None:
 
 @functools.cache
 def _subclass_of(kind: type) -> type:
-    return type(kind.__name__, (kind,), {"__slots__": (), "__get__": _bound, "__getattr__": _of_original, **_METHODS})
+    return type(kind.__name__, (kind,), {"__slots__": (), "__get__": _bound, "__getattr__": _of_original, **_FILE_METHODS})
 
 
 def _bound(compiled: Any, instance: object, _owner: type | None = None) -> Any:

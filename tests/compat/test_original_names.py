@@ -1,6 +1,7 @@
 """Scripts that were written for SiliconFlow's OneDiff."""
 
 import gc
+import importlib
 import weakref
 import zipfile
 
@@ -13,8 +14,11 @@ import onediffx
 import small_pipelines as small
 from helpers import by_graph, counting, error
 from onediff import _arguments, infer_compiler, schedulers
+from onediff.optimization.quant_optimizer import quantize_model
+from onediff.quantization import QuantPipeline
 from onediff.torch_utils import TensorInplaceAssign
-from onediffx import lora
+from onediff_quant.quantization import QuantizationConfig
+from onediffx import deep_cache, lora
 
 
 @pytest.fixture(autouse=True)
@@ -156,3 +160,57 @@ def test_quantize_pipe_asks_for_int8_in_either_order(order):
         assert getattr(onediffx, name)(pipe) is pipe
     assert pipe.unet._onediff.latest.settings.modes == {"int8": True}
     assert pipe.vae.decoder._onediff.latest.settings.modes == {}
+
+
+def modes_of(module):
+    return module._onediff.latest.settings.modes
+
+
+def test_each_other_way_of_quantising_asks_for_int8(tmp_path):
+    plain = layers()
+    assert modes_of(infer_compiler.oneflow_compile(quantize_model(plain, inplace=False))) == {"int8": True}
+    assert "_onediff" not in vars(plain)
+    with pytest.raises(ValueError, match="bits must be 8"):
+        quantize_model(plain, bits=4)
+    pipe = onediffx.compile_pipe(small.sd15())
+    pipe.unet.apply_online_quant(quant_config=QuantizationConfig.from_settings(conv_mae_threshold=0.1))
+    assert modes_of(pipe.unet) == {"int8": True}
+
+    od.restore(pipe).save_pretrained(tmp_path / "model")
+    pipe = QuantPipeline.from_pretrained(diffusers.StableDiffusionPipeline, tmp_path / "model")
+    pipe.quantize(prompt="a cat", linear_ssim_threshold=0.99)
+    pipe.save_quantized(saved := tmp_path / "saved", safe_serialization=True)
+    assert modes_of(QuantPipeline.from_quantized(type(pipe), saved).unet) == modes_of(pipe.unet) == {"int8": True}
+    (saved / "calibrate_info.txt").touch()
+    with pytest.raises(ValueError, match="own int8 format"):
+        QuantPipeline.from_quantized(type(pipe), saved)
+
+
+def test_a_deep_cache_pipeline_skips_steps_only_in_the_calls_that_ask():
+    pipe, exact = small.sd15(deep_cache.StableDiffusionPipeline), {"num_inference_steps": 12}
+    expected = small.draw(pipe, **exact)
+    assert "_onediff" not in vars(pipe.unet)
+    pipe.unet, pipe.fast_unet = map(infer_compiler.oneflow_compile, (pipe.unet, pipe.fast_unet))
+    cached = small.draw(pipe, **exact, cache_interval=2, cache_layer_id=0, cache_block_id=0, uniform=False, pow=1.4)
+    assert pipe.unet._onediff.latest.report.modes == {"step_cache": "light"}
+    assert error(small.draw(pipe, **exact), expected) < 2e-4 < error(cached, expected) < 0.5
+
+
+def test_load_pipe_may_come_before_compile_pipe(tmp_path, monkeypatch):
+    small.draw(first := onediffx.compile_pipe(small.sd15()))
+    onediffx.save_pipe(first, tmp_path / "saved")
+    monkeypatch.setenv("ONEDIFF_CACHE_DIR", str(tmp_path / "empty"))
+    onediffx.load_pipe(second := small.sd15(), tmp_path / "saved")
+    with counting() as moved:
+        small.draw(onediffx.compile_pipe(second))
+    assert moved.graph_calls and not moved.compiles
+
+
+def test_nexfort_means_auto_only_in_compile():
+    assert infer_compiler.compile(layers(), backend="nexfort", options={"mode": "O3"})._onediff.latest.settings.engine == "auto"
+    assert od.compile(layers(), backend="nexfort")._onediff.latest.settings.engine == "inductor"
+
+
+def test_oneflows_internals_say_that_they_are_left_out():
+    with pytest.raises(ImportError, match="remove this import"):
+        importlib.import_module("onediff.infer_compiler.backends.oneflow.transform")

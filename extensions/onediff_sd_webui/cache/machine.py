@@ -22,7 +22,7 @@ _INSTRUCTIONS = re.compile(
 )
 # Code that starts jobs or shows their outcome, and never runs inside a recording or a graph. All other files count.
 _FRONT_ENDS = re.compile(
-    r"__main__\.py|cli/|doctor/|samples/|hosts/(summary\.py|webui/(?!forks/)|comfyui/(nodes|siliconflow)\.py)"
+    r"__main__\.py|cli/|doctor/|samples/|hosts/(summary\.py|webui/(?!forks/)|comfyui/(nodes|siliconflow\w*)\.py)"
 )
 _SOURCE_SUFFIXES = (".py", ".cpp", ".h", ".cu")
 

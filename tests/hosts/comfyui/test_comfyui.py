@@ -220,6 +220,21 @@ def test_unloading_frees_all_that_is_held(comfyui):
     eventually(is_all_freed)
 
 
+def test_the_originals_int8_loader_prompt_node_and_difference(comfyui):
+    flow = Workflow()
+    ignored = {"model_path": "gone.pt", "compile": "enable"}
+    name, _ = flow.OneDiffQuantCheckpointLoaderSimpleAdvanced(ckpt_name=CHECKPOINT, vae_speedup="disable", **ignored)
+    prompts, _ = flow.CLIPTextEncodePromptStyle(text_positive="a", text_negative="", style="base", clip=[name, 1])
+    latents = flow.sample([name, 0])
+    flow.nodes[latents[0]]["inputs"].update(positive=[prompts, 0], negative=[prompts, 1])
+    images = flow.VAEDecode(samples=latents, vae=[name, 2])
+    difference, _ = flow.ShowImageDiff(images1=images, images2=images)
+    picture = comfyui.run(flow)
+    assert picture.graph_calls and "int8" in picture.shown[name].lower()
+    assert picture.shown[prompts].startswith("No style was added")
+    assert picture.shown[difference] == "Colours differ by 0 of 255 at most."
+
+
 def test_the_originals_loader_and_boosters(comfyui):
     flow = Workflow()
     places = {"cache_layer_id": 0, "cache_block_id": 1, "start_step": 0, "end_step": 1000}

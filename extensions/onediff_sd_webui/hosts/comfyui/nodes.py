@@ -8,7 +8,7 @@ from server import PromptServer
 from ...engines.registry import AUTO, ENGINES
 from ...modes import presets
 from ...modes.registry import MODES, levels_in
-from . import models, siliconflow
+from . import models, siliconflow, siliconflow_older
 from .session import SESSION
 from .wishes import Wish
 
@@ -70,5 +70,5 @@ async def _status(_request: Any) -> Any:
 def load() -> tuple[dict[str, type], dict[str, str]]:
     """Adds the route, and returns the nodes' classes and titles."""
     PromptServer.instance.routes.get("/onediff/v1/status")(_status)
-    nodes = {"OneDiff": (OneDiff, "OneDiff"), **siliconflow.NODES}
+    nodes = {"OneDiff": (OneDiff, "OneDiff"), **siliconflow.NODES, **siliconflow_older.NODES}
     return {key: kind for key, (kind, _) in nodes.items()}, {key: title for key, (_, title) in nodes.items()}

@@ -6,7 +6,9 @@ import folder_paths
 import nodes
 
 from ...engines.registry import AUTO
+from ...modes.registry import levels_in
 from ...reporting import notify
+from ..deep_cache import level_for
 from . import companions, models
 from .session import SESSION
 from .wishes import Wish
@@ -17,13 +19,13 @@ SEARCH_ALIASES = ("speed up", "faster", "compile", "accelerate", "optimize", "pe
 MEASURE = {"measure": ("STRING",)}
 _NO_LABEL = "(any that fits)"
 _BOOSTER = {"custom_booster": ("CUSTOM_BOOSTER",)}
-_IGNORED = {"tooltip": "Kept so that saved workflows load. It changes nothing."}
-_INPLACE = {"inplace": ("BOOLEAN", {"default": True, "label_on": "yes", "label_off": "no", **_IGNORED})}
-_NOTE = {"docs_link": ("STRING", {"multiline": True, "default": "", **_IGNORED})}
-_Inputs = dict[str, Any]
+IGNORED = {"tooltip": "Kept so that saved workflows load. It changes nothing."}
+_INPLACE = {"inplace": ("BOOLEAN", {"default": True, "label_on": "yes", "label_off": "no", **IGNORED})}
+_NOTE = {"docs_link": ("STRING", {"multiline": True, "default": "", **IGNORED})}
+Inputs = dict[str, Any]
 
 
-def _number(default: int, least: int, most: int, about: dict[str, str] = _IGNORED) -> tuple[str, dict[str, Any]]:
+def _number(default: int, least: int, most: int, about: dict[str, str] = IGNORED) -> tuple[str, dict[str, Any]]:
     return "INT", {"default": default, "min": least, "max": most, **about}
 
 
@@ -31,29 +33,30 @@ def _wish(booster: Wish | None, node: str | None, measure: str = "") -> Wish:
     return (booster or Wish()).shown_on(node, measures=bool(measure))
 
 
-class _Node:
+class Node:
     CATEGORY, FUNCTION = "OneDiff/More", "run"
     RETURN_TYPES: tuple[str, ...] = ()
+    DEPRECATED = True  # which keeps it out of the search
     can_measure = False
 
     @classmethod
-    def inputs(cls) -> tuple[_Inputs, _Inputs]:
+    def inputs(cls) -> tuple[Inputs, Inputs]:
         """The required ones, and the optional ones."""
         raise NotImplementedError
 
     @classmethod
-    def INPUT_TYPES(cls) -> _Inputs:
+    def INPUT_TYPES(cls) -> Inputs:
         required, optional = cls.inputs()
         hidden = {"node": "UNIQUE_ID", **(MEASURE if cls.can_measure else {})}
         return {"required": required, "optional": optional, "hidden": hidden}
 
 
-class ModelSpeedup(_Node):
+class ModelSpeedup(Node):
     DESCRIPTION = "For workflows made with SiliconFlow's nodes. In a new one, use the node OneDiff."
     RETURN_TYPES, can_measure = ("MODEL",), True
 
     @classmethod
-    def inputs(cls) -> tuple[_Inputs, _Inputs]:
+    def inputs(cls) -> tuple[Inputs, Inputs]:
         return {"model": ("MODEL",)}, {**_BOOSTER, **_INPLACE}
 
     def run(
@@ -62,13 +65,14 @@ class ModelSpeedup(_Node):
         return (models.sped_up(model, _wish(custom_booster, node, measure)),)
 
 
-class VaeSpeedup(_Node):
+class VaeSpeedup(Node):
     DESCRIPTION = "Compiles the VAE to give the same picture faster. Put it between the loader and VAE Decode."
     SEARCH_ALIASES = SEARCH_ALIASES
     CATEGORY, RETURN_TYPES, can_measure = "OneDiff", ("VAE",), True
+    DEPRECATED = False
 
     @classmethod
-    def inputs(cls) -> tuple[_Inputs, _Inputs]:
+    def inputs(cls) -> tuple[Inputs, Inputs]:
         return {"vae": ("VAE",)}, {**_BOOSTER, **_INPLACE}
 
     def run(
@@ -77,11 +81,11 @@ class VaeSpeedup(_Node):
         return (companions.sped_up_vae(vae, _wish(custom_booster, node, measure)),)
 
 
-class ControlnetSpeedup(_Node):
-    RETURN_TYPES = ("CONTROL_NET",)
+class ControlnetSpeedup(Node):
+    RETURN_TYPES, DEPRECATED = ("CONTROL_NET",), False
 
     @classmethod
-    def inputs(cls) -> tuple[_Inputs, _Inputs]:
+    def inputs(cls) -> tuple[Inputs, Inputs]:
         return {"control_net": ("CONTROL_NET",)}, {**_INPLACE, **_BOOSTER}
 
     def run(
@@ -90,28 +94,31 @@ class ControlnetSpeedup(_Node):
         return (companions.sped_up_control(control_net, _wish(custom_booster, node)),)
 
 
-class CheckpointLoader(_Node):
+class CheckpointLoader(Node):
     RETURN_TYPES = ("MODEL", "CLIP", "VAE")
 
     @classmethod
-    def inputs(cls) -> tuple[_Inputs, _Inputs]:
+    def inputs(cls) -> tuple[Inputs, Inputs]:
         return {
             "ckpt_name": (folder_paths.get_filename_list("checkpoints"),),
             "vae_speedup": (["disable", "enable"],),
         }, _BOOSTER
 
     def run(self, ckpt_name: str, vae_speedup: str, custom_booster: Wish | None = None, node: str | None = None) -> Any:
-        model, clip, vae = nodes.CheckpointLoaderSimple().load_checkpoint(ckpt_name)
+        model, clip, vae = self.load(ckpt_name)
         if vae_speedup == "enable":
             vae = companions.sped_up_vae(vae, _wish(custom_booster, node))
         return models.sped_up(model, _wish(custom_booster, node)), clip, vae
 
+    def load(self, ckpt_name: str) -> Any:
+        return nodes.CheckpointLoaderSimple().load_checkpoint(ckpt_name)[:3]
 
-class ControlNetLoader(_Node):
+
+class ControlNetLoader(Node):
     RETURN_TYPES = ("CONTROL_NET",)
 
     @classmethod
-    def inputs(cls) -> tuple[_Inputs, _Inputs]:
+    def inputs(cls) -> tuple[Inputs, Inputs]:
         return {"control_net_name": (folder_paths.get_filename_list("controlnet"),)}, _BOOSTER
 
     def run(self, control_net_name: str, custom_booster: Wish | None = None, node: str | None = None) -> tuple[Any]:
@@ -119,7 +126,7 @@ class ControlNetLoader(_Node):
         return (companions.sped_up_control(control, _wish(custom_booster, node)),)
 
 
-class _GraphSaver(_Node):
+class _GraphSaver(Node):
     """Graphs are saved as they are made. This only labels those that ran last, so the name is never a path."""
 
     OUTPUT_NODE = True
@@ -145,7 +152,7 @@ class _GraphSaver(_Node):
 
 class ModelGraphSaver(_GraphSaver):
     @classmethod
-    def inputs(cls) -> tuple[_Inputs, _Inputs]:
+    def inputs(cls) -> tuple[Inputs, Inputs]:
         return {"samples": ("LATENT",), "model": ("MODEL",), "filename_prefix": ("STRING", {"default": "unet"})}, {}
 
     def run(self, model: Any, filename_prefix: str, node: str | None = None, **_: Any) -> dict[str, Any]:
@@ -154,14 +161,14 @@ class ModelGraphSaver(_GraphSaver):
 
 class VaeGraphSaver(_GraphSaver):
     @classmethod
-    def inputs(cls) -> tuple[_Inputs, _Inputs]:
+    def inputs(cls) -> tuple[Inputs, Inputs]:
         return {"images": ("IMAGE",), "vae": ("VAE",), "filename_prefix": ("STRING", {"default": "vae"})}, {}
 
     def run(self, vae: Any, filename_prefix: str, node: str | None = None, **_: Any) -> dict[str, Any]:
         return self.label(companions.wish_of(vae), filename_prefix, node)
 
 
-class _GraphLoader(_Node):
+class _GraphLoader(Node):
     """Graphs are found by what they compute, so no name can load a wrong one."""
 
     @classmethod
@@ -189,7 +196,7 @@ class ModelGraphLoader(_GraphLoader):
     RETURN_TYPES = ("MODEL",)
 
     @classmethod
-    def inputs(cls) -> tuple[_Inputs, _Inputs]:
+    def inputs(cls) -> tuple[Inputs, Inputs]:
         return {"model": ("MODEL",), "graph": (cls.labels(),)}, {}
 
     def run(self, model: Any, graph: Any, node: str | None = None) -> tuple[Any]:
@@ -200,18 +207,18 @@ class VaeGraphLoader(_GraphLoader):
     RETURN_TYPES = ("VAE",)
 
     @classmethod
-    def inputs(cls) -> tuple[_Inputs, _Inputs]:
+    def inputs(cls) -> tuple[Inputs, Inputs]:
         return {"vae": ("VAE",), "graph": (cls.labels(),)}, {}
 
     def run(self, vae: Any, graph: Any, node: str | None = None) -> tuple[Any]:
         return (companions.sped_up_vae(vae, self.wish_for(graph, node)),)
 
 
-class ModelBooster(_Node):
+class ModelBooster(Node):
     RETURN_TYPES = ("CUSTOM_BOOSTER",)
 
     @classmethod
-    def inputs(cls) -> tuple[_Inputs, _Inputs]:
+    def inputs(cls) -> tuple[Inputs, Inputs]:
         kinds = {"quantization": "Quantization", "deepcache": "DeepCache", "torchcompile": "TorchCompile"}
         return {}, {f"{name}_booster": (f"{kind}Booster",) for name, kind in kinds.items()}
 
@@ -221,11 +228,11 @@ class ModelBooster(_Node):
         return (Wish(engine, {name: level for each in wishes for name, level in each.modes.items()}),)
 
 
-class DeepCacheBooster(_Node):
+class DeepCacheBooster(Node):
     RETURN_TYPES = ("DeepCacheBooster",)
 
     @classmethod
-    def inputs(cls) -> tuple[_Inputs, _Inputs]:
+    def inputs(cls) -> tuple[Inputs, Inputs]:
         interval = _number(
             3, 1, 1000, {"tooltip": "The step cache: 1 is off, 2 light, 3 and 4 balanced, more is strong."}
         )
@@ -238,15 +245,14 @@ class DeepCacheBooster(_Node):
         }, {}
 
     def run(self, cache_interval: int, **_: Any) -> tuple[Wish]:
-        level = {2: "light", 3: "balanced", 4: "balanced"}.get(cache_interval, "strong")
-        return (Wish(modes={"step_cache": level} if cache_interval > 1 else {}),)
+        return (Wish(modes=levels_in({"step_cache": level_for(cache_interval)})),)
 
 
-class QuantizationBooster(_Node):
+class QuantizationBooster(Node):
     RETURN_TYPES = ("QuantizationBooster",)
 
     @classmethod
-    def inputs(cls) -> tuple[_Inputs, _Inputs]:
+    def inputs(cls) -> tuple[Inputs, Inputs]:
         return {
             "quantized_conv_percentage": _number(100, 0, 100),
             "quantized_linear_percentage": _number(100, 0, 100, {"tooltip": "Anything above 0 turns int8 on."}),
@@ -258,13 +264,13 @@ class QuantizationBooster(_Node):
         return (Wish(modes={"int8": True} if quantized_linear_percentage else {}),)
 
 
-class NexfortBooster(_Node):
+class NexfortBooster(Node):
     RETURN_TYPES = ("TorchCompileBooster",)
 
     @classmethod
-    def inputs(cls) -> tuple[_Inputs, _Inputs]:
-        switches = {"fullgraph": ([False, True], _IGNORED), "dynamic": ([True, False], _IGNORED)}
-        return {**switches, "mode": (["default"], _IGNORED), **_NOTE}, {}
+    def inputs(cls) -> tuple[Inputs, Inputs]:
+        switches = {"fullgraph": ([False, True], IGNORED), "dynamic": ([True, False], IGNORED)}
+        return {**switches, "mode": (["default"], IGNORED), **_NOTE}, {}
 
     @classmethod
     def VALIDATE_INPUTS(cls, dynamic: Any, mode: Any) -> bool:
@@ -276,9 +282,9 @@ class NexfortBooster(_Node):
 
 class TorchCompileBooster(NexfortBooster):
     @classmethod
-    def inputs(cls) -> tuple[_Inputs, _Inputs]:
-        switches = {"fullgraph": ([False, True], _IGNORED), "dynamic": ([None, True, False], _IGNORED)}
-        compiler = {"backend": (["inductor"],), "mode": (["default"], _IGNORED), "disable": ([False, True],)}
+    def inputs(cls) -> tuple[Inputs, Inputs]:
+        switches = {"fullgraph": ([False, True], IGNORED), "dynamic": ([None, True, False], IGNORED)}
+        compiler = {"backend": (["inductor"],), "mode": (["default"], IGNORED), "disable": ([False, True],)}
         return {**switches, **compiler, **_NOTE}, {}
 
 

@@ -69,6 +69,10 @@ def restore(target: Any) -> Any:
     return library.restore(target)
 
 
+def is_compiled(pipe: Any) -> bool:
+    return any(CompiledModel.of(part) for _, part in _parts(pipe, ()))
+
+
 def modes_used(pipe: Any) -> dict[str, Level]:
     """The approximate modes in which its graphs have run."""
     return {name: level for job in _jobs(pipe, ()) for name, level in job.report.modes.items()}
@@ -98,7 +102,7 @@ def _parts(pipe: Any, ignores: Iterable[str]) -> list[tuple[str, nn.Module]]:
 
 def _jobs(pipe: Any, ignores: Iterable[str]) -> list[Job]:
     wanted = _parts(pipe, ignores)
-    if not any(CompiledModel.of(part) for _, part in _found_in(pipe)):
+    if not is_compiled(pipe):
         raise ValueError("the pipeline is not compiled; call compile_pipe first")
     return [model.latest for _, part in wanted if (model := CompiledModel.of(part)) and model.latest]
 

@@ -255,6 +255,24 @@ def test_a_booster_turns_its_mode_on(run):
     assert run("workflow_cases.with_a_booster", needs="plain")["texts"]["ModelSpeedup"][1:] == [CACHED]
 
 
+DEEP_CACHE = {"static_mode": "enable", "cache_layer_id": 0, "cache_block_id": 1, "start_step": 0, "end_step": 1000}
+
+
+@on("wan")
+@pytest.mark.parametrize(
+    ("key", "inputs", "remarks"),
+    [
+        ("ModuleDeepCacheSpeedup", {**DEEP_CACHE, "cache_interval": 5}, [CACHED]),
+        ("SVDSpeedup", {"inplace": "enable"}, []),
+        ("BatchSizePatcher", {"latent_image": None}, []),
+    ],
+)
+def test_the_originals_older_nodes_compile_and_stay_out_of_the_search(run, key, inputs, remarks):
+    facts = run("workflow_cases.an_older_node", key, **inputs, needs="plain")
+    assert facts["graph_calls"] and facts["texts"][key][1:] == remarks
+    assert facts["in_the_search"] == ["OneDiff", "VaeSpeedup", "ControlnetSpeedup"]
+
+
 @on("wan")
 def test_savers_and_loaders_say_what_happened(run):
     texts = (run("workflow_cases.saver_and_loader", "mine", x, needs="plain")["texts"] for x in (False, True, False))

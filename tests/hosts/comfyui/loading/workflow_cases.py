@@ -48,6 +48,13 @@ def two_samplers(name, steps):
     return facts
 
 
+def an_older_node(name, key, **inputs):
+    model = MODELS[name]
+    with _run() as facts:
+        sample(model, _call(key, model=build(model, "plain"), **inputs), 20)
+    return {**facts, "in_the_search": [key for key, kind in NODES.items() if not getattr(kind, "DEPRECATED", False)]}
+
+
 def after_onediff(name, key):
     """Another of our nodes follows one whose step cache is on."""
     model = MODELS[name]

@@ -7,8 +7,8 @@ from torch import nn
 
 import onediff_sd_webui
 
-from . import _graph_methods
-from ._arguments import OneflowCompileOptions, translated
+from .. import _graph_methods, _modes
+from .._arguments import OneflowCompileOptions, translated
 
 __all__ = ["OneflowCompileOptions", "compile", "oneflow_compile"]
 
@@ -17,7 +17,9 @@ def compile(torch_module: Any = None, *, backend: str = "oneflow", options: Any 
     """Without a module, it gives a decorator."""
     if torch_module is None:
         return functools.partial(compile, backend=backend, options=options)
-    compiled = onediff_sd_webui.compile(torch_module, **translated(backend, options))
+    backend = "auto" if backend == "nexfort" else backend  # xDiT asks for it, and Inductor has never been the faster
+    with _modes.int8_kept_on([torch_module]):
+        compiled = onediff_sd_webui.compile(torch_module, **translated(backend, options))
     if isinstance(compiled, nn.Module):
         _graph_methods.add_to_module(compiled)
     else:

@@ -1,0 +1,1 @@
+"""Only `quant_optimizer` is here."""

@@ -1,0 +1,1 @@
+"""Only `import_utils` is here."""

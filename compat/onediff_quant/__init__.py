@@ -1,0 +1,1 @@
+"""Only `quantization.QuantizationConfig` is here. This package is independent of SiliconFlow."""

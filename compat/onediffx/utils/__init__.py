@@ -1,0 +1,1 @@
+"""Only `patch_image_processor` is here."""
