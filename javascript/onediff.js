@@ -4,6 +4,7 @@ var onediff = {
     tabs: ["txt2img", "img2img"],
     entryToDelete: "",
     knownFolder: undefined,
+    page: crypto.getRandomValues(new Uint32Array(4)).join("-"), // only this page is shown what it measured
 
     element(tab, name) {
         return gradioApp().getElementById(`${tab}_onediff_${name}`);
@@ -95,6 +96,8 @@ var onediff = {
             onediff.showWhatTurnsItOn(tab);
             onediff.showPreset(tab);
             onediff.noteEngines(tab);
+            const refusal = onediff.element(tab, "refusal").querySelector("p");
+            if (refusal.textContent !== onediff.whyNoMeasurement(tab)) refusal.hidden = true;
         }
         onediff.spreadFolder();
     },
@@ -115,11 +118,18 @@ var onediff = {
         refusal.hidden = !refusal.textContent;
         if (refusal.hidden) {
             const token = onediff.element(tab, "measure_token").querySelector("input, textarea");
-            onediff.type(token, `${Date.now()} ${Math.random()}`);
+            onediff.type(onediff.element(tab, "page").querySelector("input, textarea"), onediff.page);
+            onediff.type(token, `${onediff.page} ${Date.now()}`);
             setTimeout(() => gradioApp().getElementById(`${tab}_generate`).click(), 100);
             setTimeout(() => onediff.type(token, ""), 5000);
         }
         return [];
+    },
+
+    // After the WebUI's own copy has arrived.
+    tickSoon(tab) {
+        const tick = onediff.element(tab, "on").visibleCheckbox;
+        setTimeout(() => tick.checked || tick.click(), 1500);
     },
 
     // navigator.clipboard is missing when the WebUI is reached over a home network.
@@ -136,6 +146,10 @@ var onediff = {
         if (target.dataset.onediffDelete) {
             onediff.entryToDelete = target.dataset.onediffDelete;
             onediff.element(onediff.tabOf(target), "delete").click();
+        } else if (/^txt2img_send_to_(img2img|inpaint)$/.test(target.id) && onediff.script("txt2img") === "OneDiff") {
+            // The WebUI copies the tick, but not the dropdown that stood in for it.
+            const tick = onediff.element("txt2img", "on-checkbox").querySelector("input");
+            if (!tick.checked) onediff.tickSoon("img2img");
         } else if (target.dataset.onediffCopy) {
             onediff.copy(target);
         } else if (target.dataset.onediffLevels) {

@@ -1,11 +1,13 @@
 """What the doctor looks at, in the order that it reports."""
 
+import functools
 import os
 import platform
 import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
@@ -26,18 +28,25 @@ class Check(NamedTuple):
     cure: str = ""
 
 
-def examine(cache: Path, device: str | None, *, shows_folder: bool = True) -> Iterator[Check]:
-    """`device` None means the first GPU, if there is one."""
-    yield _check("system", lambda: f"{platform.platform()}, Python {platform.python_version()}")
-    yield _check("packages", _packages)
-    yield _check("compilers", _compilers)
-    yield _check("cache", lambda: _cache(cache, shows_folder))
-    yield (found := _check("device", lambda: _probe({"device": device})))
-    for engine in ENGINES:
-        if found.ok:
-            yield _check(engine, lambda engine=engine: _probe({"device": device, "engine": engine}))  # type: ignore[misc]
-        else:
-            yield Check(engine, False, "it was not tried", "Mend the device first")
+def examine(
+    cache: Path, device: str | None, *, shows_folder: bool = True, stop: threading.Event | None = None
+) -> Iterator[Check]:
+    """`device` None means the first GPU, if there is one. `stop` ends it, without the check that is under way."""
+    stop, has_a_device = stop or threading.Event(), True
+    looks: dict[str, Callable[[], str]] = {
+        "system": lambda: f"{platform.platform()}, Python {platform.python_version()}",
+        "packages": _packages,
+        "compilers": _compilers,
+        "cache": lambda: _cache(cache, shows_folder),
+        "device": functools.partial(_probe, {"device": device}, stop),
+        **{engine: functools.partial(_probe, {"device": device, "engine": engine}, stop) for engine in ENGINES},
+    }
+    for name, look in looks.items():
+        found = _check(name, look) if has_a_device else Check(name, False, "it was not tried", "Mend the device first")
+        has_a_device &= found.ok or name != "device"
+        if stop.is_set():
+            return
+        yield found
 
 
 def names() -> list[str]:
@@ -115,10 +124,17 @@ def _cache(folder: Path, shows_folder: bool) -> str:
     return f"{summary}, {shutil.disk_usage(nearest).free / 1e9:.1f} GB free"
 
 
-def _probe(request: dict[str, Any]) -> str:
+def _probe(request: dict[str, Any], stop: threading.Event) -> str:
     from ..engines.workers.process import Worker  # it needs psutil
 
     worker = Worker(f"{__package__}.probes")
+
+    def kill_if_stopped() -> None:
+        while not worker.is_closed:
+            if stop.wait(0.2):
+                return worker.kill()
+
+    threading.Thread(target=kill_if_stopped, daemon=True).start()
     try:
         reply, _ = worker.ask(request, patience=PATIENCE)
     finally:

@@ -79,6 +79,10 @@ class Worker:
     def close(self) -> None:
         self._end()
 
+    def kill(self) -> None:
+        """From any thread. It ends a read or a write that is stuck."""
+        warden.kill_family(self._family)
+
     @property
     def is_closed(self) -> bool:
         return not self._end.alive
@@ -121,11 +125,9 @@ class Worker:
 
     @contextlib.contextmanager
     def _deadline(self, seconds: float) -> Iterator[None]:
-        """Killing the worker is what ends a read or a write that is stuck."""
-
         def expire() -> None:
             self._timed_out = True
-            warden.kill_family(self._family)
+            self.kill()
 
         timer = threading.Timer(seconds, expire)
         timer.daemon = True

@@ -37,6 +37,7 @@ class Comparison:
     memory: str  # the kind that was watched
     summary: str
     facts: dict[str, Any]
+    subject: str  # the preset and the size, as a sentence
 
     @property
     def headline(self) -> str:
@@ -55,7 +56,7 @@ class Comparison:
             f"Colours differ by {self.mean_difference:.2f} of 255 on average, and by {self.largest_difference} at most."
         )
         difference = differ if self.largest_difference else "The pictures are identical."
-        return f"{difference} The first image with OneDiff took {self.first_seconds:.1f} s."
+        return f"{self.subject} {difference} The first image with OneDiff took {self.first_seconds:.1f} s."
 
     @property
     def report(self) -> str:

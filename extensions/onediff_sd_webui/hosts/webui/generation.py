@@ -60,11 +60,7 @@ class Generation:
     def begin(self) -> None:
         # For params.txt, which the host writes before any step.
         self._p.extra_generation_params[infotext.KEY] = REPLAY if self.engine == AUTO else self.engine
-        self._p.extra_generation_params[infotext.ENGINE_KEY] = (
-            self.engine if self.request.backend else infotext.AS_IN_SETTINGS
-        )
-        if self.request.preset != presets.SAME_PICTURE and not self.request.modes:
-            self._p.extra_generation_params[infotext.PRESET_KEY] = self.request.preset
+        self._p.extra_generation_params.update(infotext.describe_choices(self.request, self.request.backend and self.engine))
         self._explain_request()
         self.resume()
 

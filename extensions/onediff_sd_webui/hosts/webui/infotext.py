@@ -9,6 +9,7 @@ from ...modes.presets import PRESETS, SAME_PICTURE
 from ...modes.registry import MODES, levels_in
 from . import picks
 from .picks import Pick
+from .request import Request
 
 KEY = "OneDiff"
 ENGINE_KEY = "OneDiff engine"  # what was asked for, where KEY says what ran
@@ -28,6 +29,11 @@ def describe(engines: Collection[str], eager_calls: int) -> str:
 
 def job_keys() -> list[str]:
     return [KEY, ENGINE_KEY, PRESET_KEY, *(mode.infotext_key for mode in MODES.values())]
+
+
+def describe_choices(request: Request, engine: str | None) -> dict[str, str]:
+    is_a_preset = request.preset != SAME_PICTURE and not request.modes
+    return {ENGINE_KEY: engine or AS_IN_SETTINGS, **({PRESET_KEY: request.preset} if is_a_preset else {})}
 
 
 def describe_modes(used: Mapping[str, Level]) -> dict[str, Any]:
@@ -55,7 +61,8 @@ def pasted_on(params: dict[str, Any]) -> bool | None:
 
 
 def pasted_enabled(params: dict[str, Any]) -> bool | None:
-    return KEY in params if KEY in params or picks.KEY in params else None
+    is_named = KEY in params or ENGINE_KEY in params
+    return is_named if is_named or picks.KEY in params else None
 
 
 def pasted_engine(params: dict[str, Any]) -> str | None:
@@ -75,7 +82,7 @@ def pasted_preset(params: dict[str, Any]) -> str:
     return name if ran.items() <= possible.items() else SAME_PICTURE
 
 
-def pasted_level(mode: Mode, params: dict[str, Any]) -> Level:
+def pasted_level(params: dict[str, Any], mode: Mode) -> Level:
     preset = pasted_preset(params)
     return (
         _written_level(mode, params)

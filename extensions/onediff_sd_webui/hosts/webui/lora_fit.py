@@ -8,15 +8,19 @@ from typing import NamedTuple
 import safetensors
 from torch import nn
 
+_Sides = tuple[int, int]  # outputs and inputs
 _IN_A_UNET = re.compile(r"(input|output|middle|down|up|mid)_block")
 _IN_A_TRANSFORMER = re.compile(r"(double|single|joint|transformer)_blocks")
 _READS_THE_PROMPT = re.compile(r"attn2[._](processor\.)?to_k[._](lora_down|lora_A|lora\.down|hada_w1_b)")
+_FACTOR = re.compile(r"(.+?)[._](?:lora_(down|A)|lora_up|lora_B)\.weight")
+_BY_ITS_PATH = re.compile(r"lora_unet_((?:input_blocks|output_blocks|middle_block)_.+)")
 
 
 class _Made(NamedTuple):
     for_a_unet: bool = False
     for_a_transformer: bool = False
     prompt_widths: frozenset[int] = frozenset()  # 768 in SD1, 1024 in SD2 and 2048 in SDXL
+    layers: tuple[tuple[str, _Sides], ...] = ()  # those in a UNet, by their names in the file
 
 
 def is_misfit(file: str, denoiser: nn.Module) -> bool:
@@ -28,7 +32,27 @@ def is_misfit(file: str, denoiser: nn.Module) -> bool:
     if not hasattr(denoiser, "input_blocks"):
         return made.for_a_unet
     keys = (layer for name, layer in denoiser.named_modules() if name.endswith("attn2.to_k"))
-    return made.for_a_transformer or not made.prompt_widths <= {layer.in_features for layer in keys}
+    if made.for_a_transformer or not made.prompt_widths <= {layer.in_features for layer in keys}:
+        return True
+    own = {path.replace(".", "_"): sides for path, layer in denoiser.named_modules() if (sides := _sides_of(layer))}
+    any_sides = set(own.values())
+    return not all(
+        own.get(path[1]) == sides if (path := _BY_ITS_PATH.fullmatch(name)) else sides in any_sides
+        for name, sides in made.layers
+    )
+
+
+def is_damaged(file: str) -> bool:
+    try:
+        _read(file, os.path.getmtime(file))
+    except (OSError, safetensors.SafetensorError):
+        return file.lower().endswith(".safetensors")
+    return False
+
+
+def _sides_of(layer: nn.Module) -> _Sides | None:
+    found = vars(layer)
+    return next(((found[f"out_{x}"], found[f"in_{x}"]) for x in ("features", "channels") if f"out_{x}" in found and f"in_{x}" in found), None)
 
 
 @functools.lru_cache(maxsize=64)
@@ -39,4 +63,7 @@ def _read(file: str, _changed_at: float) -> _Made:
         widths = frozenset(
             tensors.get_slice(name).get_shape()[-1] for name in filter(_READS_THE_PROMPT.search, in_a_unet)
         )
-    return _Made(bool(in_a_unet), not in_a_unet and any(map(_IN_A_TRANSFORMER.search, names)), widths)
+        factors = [(found, tensors.get_slice(name).get_shape()) for name in in_a_unet if (found := _FACTOR.fullmatch(name))]
+    inputs = {found[1]: shape[1] for found, shape in factors if found[2] and shape[1:]}
+    layers = tuple((found[1], (shape[0], inputs[found[1]])) for found, shape in factors if not found[2] and found[1] in inputs and shape)
+    return _Made(bool(in_a_unet), not in_a_unet and any(map(_IN_A_TRANSFORMER.search, names)), widths, layers)

@@ -42,6 +42,7 @@ def repeats(names: Sequence[str]) -> list[str]:
 def applied(p: Any, picks: Sequence[Pick]) -> Iterator[None]:
     """A tag that the prompt has already wins. img2img's Batch tab reuses `p`, so it is put back."""
     names = [pick.name for pick in picks]
+    p.extra_generation_params.pop(KEY, None)
     for sentence in repeats(names):
         p.comment(f"OneDiff: {sentence}")
     picks = [pick for row, pick in enumerate(picks) if names.index(pick.name) == row]
@@ -55,13 +56,11 @@ def applied(p: Any, picks: Sequence[Pick]) -> Iterator[None]:
             setattr(p, name, [with_tags(text, picks) for text in prompt])
         elif prompt or name == "prompt":  # a blank hires prompt means the first one
             setattr(p, name, with_tags(prompt, picks))
-    if picks:
+    if picks:  # it stays, since a plot writes its grid's infotext afterwards
         p.extra_generation_params[KEY] = " ".join(pick.tag for pick in picks)
     try:
         yield
     finally:
-        if picks:
-            p.extra_generation_params.pop(KEY, None)
         for name, prompt in prompts.items():
             setattr(p, name, prompt)
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,6 +25,7 @@ from .swaps import Swaps
 
 REQUEST_ATTRIBUTE = "onediff_request"  # on `p`, so that it follows the copies that scripts make
 AXES_ATTRIBUTE = "onediff_axes"  # likewise: the fields of a request that X/Y/Z plot sets
+CHOICES_ATTRIBUTE = "onediff_choices"  # likewise: what the panel said, before a plot or a measurement changed it
 _OFF = Request(enabled=False)
 
 
@@ -42,10 +44,11 @@ class Session:
         self.swaps = Swaps(host)
         self.notices: list[str] = []  # of the latest compiled job
         self.measurer = Measurer(host, self._free_all_memory, self.summary)
+        self.stop_the_doctor = threading.Event()  # that of its latest examination
         self._outcome: Outcome | None = None  # of the latest job
         self._compiled_outcome: Outcome | None = None  # of the latest with OneDiff on
         self._generations: list[Generation | None] = []  # the innermost last; None for one that runs untouched
-        self._generations_seen = 0
+        self.jobs_begun = 0
         self._patches = contextlib.ExitStack()
         # No callback marks the end of a job that fails, or an unloading.
         self._patches.enter_context(wrapped(processing, "process_images_inner", self._around_generation))
@@ -60,13 +63,13 @@ class Session:
         return self._outcome.line(self.is_busy) if self._outcome else NO_JOB_YET
 
     def process_images(self, p: Any, request: Request) -> Any:
-        seen_before = self._generations_seen
+        seen_before = self.jobs_begun
         setattr(p, REQUEST_ATTRIBUTE, request)
         try:
             processed = processing.process_images(p)
         finally:
             delattr(p, REQUEST_ATTRIBUTE)
-        if request.enabled and self._generations_seen == seen_before:
+        if request.enabled and self.jobs_begun == seen_before:
             self.notices = ["the job ran untouched because another extension replaced process_images_inner"]
             self._outcome = Outcome(request, Report(), self.notices)
             notify(self.notices[0])
@@ -90,6 +93,7 @@ class Session:
         self.parts.release_discarded()
 
     def close(self) -> None:
+        self.stop_the_doctor.set()
         self._patches.close()
         self.parts.release()
 
@@ -97,7 +101,7 @@ class Session:
         return self._generations[-1] if self._generations else None
 
     def _around_generation(self, process: Callable[..., Any], p: Any, *args: Any, **kwargs: Any) -> Any:
-        self._generations_seen += 1
+        self.jobs_begun += 1
         generate = functools.partial(self._generate, functools.partial(process, p, *args, **kwargs), p)
         if self._generations:  # ADetailer filters our scripts out of the jobs that it nests
             outer = self._generation()
@@ -111,13 +115,17 @@ class Session:
         measures = page is not None and self.measurer.takes(page.measure_token)
         if request is None and page and (page.is_ticked or measures or settings.always_on()):
             request, chosen = choices.read_controls(page.controls)
+        if page and request and not hasattr(p, CHOICES_ATTRIBUTE):
+            setattr(p, CHOICES_ATTRIBUTE, request)
+        if not (measures or self.measurer.is_running):
+            self.measurer.forget_failures()
         request = (request or Request(enabled=settings.always_on())).changed(getattr(p, AXES_ATTRIBUTE, {}))
         with picks.applied(p, chosen) if chosen else contextlib.nullcontext():
-            return self._measure(p, request) if measures else generate(request)
+            return self._measure(p, request, page.measure_token) if page and measures else generate(request)
 
-    def _measure(self, p: Any, request: Request) -> Any:
+    def _measure(self, p: Any, request: Request, token: str) -> Any:
         try:
-            return self.measurer.run(p, request, self.process_images)
+            return self.measurer.run(p, request, self.process_images, token)
         finally:
             self._outcome = self._compiled_outcome or self._outcome
 
@@ -129,6 +137,8 @@ class Session:
             ENGINES.release(but=generation.engine if generation else "")  # a worker may hold a copy of the weights
         if generation is None:
             self.parts.free_memory()
+            if (chosen := getattr(p, CHOICES_ATTRIBUTE, _OFF)).enabled:  # so that a paste does not turn it off
+                p.extra_generation_params.update(infotext.describe_choices(chosen, chosen.backend))
         if not self._generations:
             self._outcome = Outcome(request, None, [])
             if generation:

@@ -159,6 +159,7 @@ class FakeWebUI:
             processing=SimpleNamespace(
                 process_images=lambda p: self.modules.processing.process_images_inner(p),
                 process_images_inner=self.process_images_inner,
+                program_version=lambda: "v1.10.1",
                 fix_seed=lambda p: None,
                 StableDiffusionProcessingTxt2Img=Processing,
             ),

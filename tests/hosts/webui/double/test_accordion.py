@@ -55,7 +55,7 @@ def test_unticked_nothing_of_the_panel_counts(webui):
 
 def test_the_pages_saved_defaults_do_not_reach_the_api(webui):
     webui.default_args[2:4] = [True, "a token"]
-    assert webui.generate(**SMALL).infotext == {} and webui.session.measurer.state is None
+    assert webui.generate(**SMALL).infotext == {} and webui.session.measurer.seen_by("") == (None, None)
 
 
 def test_picks_reach_a_list_of_prompts(webui):
@@ -108,7 +108,8 @@ def test_a_measurement_compares_the_same_job_once(controls, webui, shown, tmp_pa
     prompt = f"a secret {tmp_path}"
     with counting() as moved:
         result = webui.press_generate(False, "1", controls, prompt=prompt, **SMALL)
-    found = webui.session.measurer.state
+    found, _ = webui.session.measurer.seen_by("")
+    assert "WebUI: AUTOMATIC1111 v1.10.1 on" in found.report and found.subject.endswith(", at 64x64.")
     assert moved.graph_calls == 8 and ["OneDiff" in each for each in result.infotexts] == [True, False]
     assert result.images == [found.fast.image, found.plain.image] and result.all_prompts[0] == result.all_prompts[1]
     assert (found.largest_difference > 1) == bool(controls) == ("step cache" in found.report)
@@ -126,7 +127,7 @@ def test_an_interrupted_or_failed_measurement_shows_no_figures(webui, shown):
         seen.append(shown("measurement").strip())
         state.interrupted = len(seen) == 2
 
-    webui.press_generate(token="1", afterwards=interrupt_the_second, **SMALL)
+    assert webui.press_generate(token="1", afterwards=interrupt_the_second, **SMALL).images == []
     assert [*seen, shown("measurement")] == [
         "Warming up (1 of 4)",
         "Preparing OneDiff (2 of 4)",
@@ -135,6 +136,18 @@ def test_an_interrupted_or_failed_measurement_shows_no_figures(webui, shown):
     with pytest.raises(ZeroDivisionError):
         webui.press_generate(token="2", afterwards=lambda: 1 / 0, **SMALL)
     assert "failed" in shown("measurement")
+    state.interrupted = False
+    webui.press_generate(**SMALL)
+    assert shown("measurement") == ""
+
+
+def test_a_measurement_is_shown_only_to_its_page_and_leaves_the_last_parameters(webui, actions, tmp_path):
+    (file := tmp_path / "params.txt").write_text("the last image's")
+    result = webui.press_generate(token="mine 1", afterwards=lambda: file.write_text("a trial's"), **SMALL)
+    views = [actions.live_views(webui.session, True, [], page)["measurement"] for page in ("mine", "other", "")]
+    assert ["<img" in each for each in views] == [True, False, False] and "Same picture, at 64x64." in views[0]
+    assert file.read_text() == "the last image's"
+    assert all(webui.scripts["OneDiff"].infotext_fields[0][1](each) is True for each in result.infotexts)
 
 
 def test_settings_refuses_a_file_as_the_folder(webui, tmp_path, monkeypatch):
@@ -157,12 +170,35 @@ def test_settings_refuses_a_file_as_the_folder(webui, tmp_path, monkeypatch):
         ("lora_te_text_model_encoder_layers_0_mlp_fc1.lora_down.weight", 768, True),
     ],
 )
-def test_a_lora_of_another_family_is_not_called_active(key, width, fits, webui, shown, tmp_path):
+def test_a_lora_of_another_family_gets_a_warning(key, width, fits, webui, shown, tmp_path):
     save_file({key: torch.zeros(4, width)}, file := str(tmp_path / "A.safetensors"))
     webui.networks.available_networks["A"] = SimpleNamespace(filename=file)
     assert ("A does not fit" in shown("lora_status", "A")) != fits
     comments = webui.press_generate(controls=CHOICES[:4], **SMALL).comments
-    assert ("Active: A (0.3)" in shown("lora_status"), "another model family" not in str(comments)) == (fits, fits)
+    assert ("Active: A (0.3)" in shown("lora_status"), "another model family" not in str(comments)) == (True, fits)
+
+
+@pytest.mark.parametrize(
+    ("layer", "outputs", "inputs", "fits"),
+    [
+        ("input_blocks_3_0_in_layers_2", 128, 64, True),
+        ("input_blocks_3_0_in_layers_2", 64, 64, False),
+        ("input_blocks_9_0_in_layers_2", 128, 64, False),
+        ("down_blocks_1_resnets_0_conv1", 128, 64, True),
+        ("down_blocks_1_resnets_0_conv1", 640, 320, False),
+    ],
+)
+def test_a_lora_of_convolutions_is_judged_by_their_sizes(layer, outputs, inputs, fits, webui, shown, tmp_path):
+    factors = {"down": torch.zeros(4, inputs, 3, 3), "up": torch.zeros(outputs, 4, 1, 1)}
+    save_file({f"lora_unet_{layer}.lora_{name}.weight": x for name, x in factors.items()}, tmp_path / "A.safetensors")
+    webui.networks.available_networks["A"] = SimpleNamespace(filename=str(tmp_path / "A.safetensors"))
+    assert ("A does not fit" in shown("lora_status", "A")) != fits and "damaged" not in shown("lora_status", "A")
+
+
+def test_a_damaged_lora_gets_a_warning(webui, shown, tmp_path):
+    (file := tmp_path / "A.safetensors").write_text("<html>Please log in</html>")
+    webui.networks.available_networks["A"] = SimpleNamespace(filename=str(file))
+    assert "A cannot be read: its file is damaged." in shown("lora_status", "A")
 
 
 def test_a_lora_that_is_picked_twice_counts_once(webui, shown):
@@ -190,7 +226,7 @@ def test_deleting_names_the_row(webui, actions):
     ],
 )
 def test_the_doctor_shows_progress_then_a_verdict_and_a_cure_for_a_timeout(hangs, verdict, webui, actions, monkeypatch):
-    def probe(request):
+    def probe(request, _stop):
         if request.get("engine") == hangs:
             raise WorkerLost(diagnose("", "it hung"))
         return "fine"

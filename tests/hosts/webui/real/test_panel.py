@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 from real_webui import is_forge
 from safetensors.torch import save_file
 
-from helpers import graph_entries
+from helpers import eventually, graph_entries, workers
 
 pytestmark = pytest.mark.host
 MARKUP = "<img src=x onerror=window.injected=1>"
@@ -153,6 +153,9 @@ def test_the_dropdown_generate_swap_a_lora_and_paste(open_tab, webui):
             each.page.wait_for_timeout(1500)  # the WebUI rearranges its columns after a pause
             each.screenshot(f"{theme}-{width}")
             assert each["panel"].evaluate(STICKING_OUT) == []
+            delete = each["entries"].get_by_role("button", name="Delete").first.bounding_box()
+            assert delete["x"] + delete["width"] <= width
+        assert (each.preset("Faster").evaluate("x => getComputedStyle(x).colorScheme") == "dark") == (theme == "dark")
         each.page.set_viewport_size({"width": 1500, "height": 1600})
 
     tab.choose(tab.script, "None")
@@ -184,6 +187,9 @@ def test_changing_the_folder_deleting_and_clearing(open_tab, webui):
     tab["clear"].click()
     expect(tab["entries"]).to_contain_text("The cache is empty.")
     assert list(folder.iterdir()) == []
+    expect(tab["outcome"]).to_contain_text("was cleared")
+    webui.compiled()
+    expect(tab["outcome"]).not_to_contain_text("was cleared")
 
 
 def test_a_new_lora_with_an_odd_name(open_tab, webui):
@@ -214,7 +220,7 @@ def test_a_lora_of_another_family_does_not_fit(open_tab, webui):
     expect(tab["lora_status"]).to_contain_text("for-sdxl does not fit")
     if not is_forge(webui.folder):  # which fails on such a LoRA, with or without OneDiff
         tab.generate("a well")
-        expect(tab["lora_status"]).to_contain_text("Active: none")
+        expect(tab["lora_status"]).to_contain_text(re.compile(r"may still change the picture.*Active: for-sdxl \(1\)"))
 
 
 def test_settings_refuses_a_file_as_the_folder(open_tab, webui):
@@ -247,6 +253,53 @@ def test_the_choices_count_beside_an_xyz_plot(way, open_tab, webui):
         infotext = tab.generate("two foxes")
         assert all(part in infotext for part in ("Seed: 1,", "OneDiff: replay", f"<lora:{webui.lora}:1>"))
         assert webui.status()["graph_calls"] - before >= 2 * (1 + webui.usual_job["steps"])
+        tab.choose(tab.script, "None")
+        expect(tab["refusal"].locator("p")).to_be_hidden()
+
+
+def test_a_plot_of_engines_names_the_one_that_cannot_run_and_its_grid_pastes_as_it_was_made(open_tab, launch, monkeypatch):
+    monkeypatch.setenv("ONEDIFF_ONEFLOW_PYTHON", "no-such-python")
+    with launch("--api") as server:
+        tab = open_tab(server=server)
+        tab.tick("loras")
+        tab.choose(tab["lora_0"], "sd1-A")
+        tab.choose(tab.script, "X/Y/Z plot")
+        tab.choose(tab.page.locator("#script_txt2img_xyz_plot_x_type"), "[OneDiff] Engine")
+        tab.page.locator("#script_txt2img_xyz_plot_csv_mode input").check()
+        tab.page.locator("#script_txt2img_xyz_plot_x_values textarea").fill("off, oneflow, replay")
+        infotext = tab.generate("three foxes")
+        expect(tab.page.locator("#html_log_txt2img").last).to_contain_text("auto makes the pictures for oneflow, because")
+        fresh = open_tab(server=server)
+        fresh.paste(infotext)
+        expect(fresh.prompt).to_have_value("three foxes")
+        expect(fresh["lora_0"].locator("input")).to_have_value("sd1-A")
+        expect(fresh["enabled"].locator("input")).to_be_checked()
+
+
+@pytest.mark.parametrize("way", ["tick", "dropdown"])
+def test_send_to_img2img_takes_the_choices_along(way, open_tab, webui):
+    tab = open_tab()
+    tab.tick() if way == "tick" else tab.choose(tab.script, "OneDiff")
+    tab.open("loras")
+    tab.preset("Faster").click()
+    tab.choose(tab["lora_0"], webui.lora)
+    tab.generate("a barn")
+    tab.page.locator("#txt2img_send_to_img2img").click()
+    tab.name = "img2img"
+    expect(tab["on-visible-checkbox"]).to_be_checked()
+    expect(tab["lora_0"].locator("input")).to_have_value(webui.lora)
+    expect(tab.preset("Faster")).to_be_checked()
+
+
+def test_after_a_reload_of_the_page_the_arrow_brings_the_preset_back(open_tab):
+    tab = open_tab()
+    tab.tick()
+    tab.preset("Faster").click()
+    tab.generate("a pond")
+    fresh = open_tab()
+    fresh.page.locator("#tab_txt2img #paste").click()
+    expect(fresh.prompt).to_have_value("a pond")
+    expect(fresh.preset("Faster")).to_be_checked()
 
 
 def test_measuring_and_interrupting_it(open_tab, webui):
@@ -266,6 +319,11 @@ def test_measuring_and_interrupting_it(open_tab, webui):
     tab["measurement"].get_by_role("button", name="Copy a report").click()
     report = tab.page.evaluate("navigator.clipboard.readText()")
     assert "Without OneDiff: " in report and "private" not in report and "/" not in report
+    assert re.search("WebUI: (AUTOMATIC1111|Forge|reForge) ", report) and "Same picture, at " in report
+    other = open_tab()
+    other.tick()
+    expect(other["status"]).to_have_text("Compiled.")
+    expect(other["measurement"].locator("img")).to_have_count(0)
 
     tab.use_twenty_steps()
     tab["measure"].click()
@@ -317,6 +375,22 @@ def test_the_doctors_button(open_tab):
     expect(tab["report"].locator("tr", has_text="replay")).to_contain_text("gave eager's result")
     expect(tab["examine"]).to_have_text("Check again")
     tab.screenshot("doctor")
+
+
+def test_the_doctor_can_be_stopped_and_does_not_hold_up_a_reload(open_tab, launch):
+    with launch("--api") as server:
+        tab = open_tab(server=server)
+        tab.tick("advanced")
+        tab["examine"].click()
+        expect(tab["report"]).to_contain_text("Checking device")
+        tab["stop"].click()
+        expect(tab["report"]).to_contain_text("The doctor was stopped.")
+        tab["examine"].click()
+        expect(tab["report"]).to_contain_text("Checking device")
+        with tab.page.expect_navigation(timeout=120_000):
+            tab.page.evaluate("gradioApp().getElementById('settings_restart_gradio').click()")
+        eventually(lambda: not workers("probes"), 20)
+        assert server.compiled().calls[0]
 
 
 def test_the_button_installs_a_compiler_from_pypi_for_the_next_image(open_tab, launch, no_compiler):

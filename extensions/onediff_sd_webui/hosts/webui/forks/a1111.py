@@ -49,6 +49,7 @@ _ATTENTION_FUNCTIONS = {  # None: it only calls torch's
 
 
 class A1111(Adapter):
+    title = "AUTOMATIC1111"
     ignored_attributes = Adapter.ignored_attributes | lora.BOOKKEEPING | _CONTROLNETS_NOTES
     constant_packages = frozenset({"omegaconf"})
 

@@ -25,6 +25,7 @@ class Offloading(enum.Enum):
 
 
 class Adapter(Host):
+    title = "An unknown fork"
     ignored_attributes = Host.ignored_attributes | {"last_z_shape"}
     parameters = MappingProxyType({LATENTS: ("x",), TIMESTEP: ("timesteps", "timestep", "t")})
 
@@ -88,12 +89,17 @@ class Adapter(Host):
 
     def misfits(self, loras: Iterable[str]) -> list[str]:
         """Those that were made for another model family than the one that is loaded."""
-        known = getattr(sys.modules.get("networks"), "available_networks", {})
-        files = {name: getattr(known.get(name), "filename", None) for name in loras}
         try:
-            return [name for name, file in files.items() if file and lora_fit.is_misfit(file, self.unet())]
+            return [name for name, file in self._files_of(loras).items() if lora_fit.is_misfit(file, self.unet())]
         except Ineligible:
             return []
+
+    def damaged(self, loras: Iterable[str]) -> list[str]:
+        return [name for name, file in self._files_of(loras).items() if lora_fit.is_damaged(file)]
+
+    def _files_of(self, loras: Iterable[str]) -> dict[str, str]:
+        known = getattr(sys.modules.get("networks"), "available_networks", {})
+        return {name: file for name in loras if (file := getattr(known.get(name), "filename", None))}
 
     def family(self) -> str:
         return next((name for flag, name in _FAMILIES.items() if getattr(self.sd_model, flag, False)), "")

@@ -59,6 +59,7 @@ class _ForgeFamily(Adapter, PatchedModels):
 class Forge(_ForgeFamily):
     """Forge Neo too."""
 
+    title = "Forge"  # Neo's version says "neo"
     package, memory_manager = "backend", "backend.memory_management"
     ignored_attributes = PatchedModels.ignored_attributes.union(
         ("total_mem", "weight_mem", "extra_mem", "forge_patched_weights", "gguf_baked")
@@ -89,6 +90,7 @@ class Forge(_ForgeFamily):
 
 
 class ReForge(_ForgeFamily):
+    title = "reForge"
     package, memory_manager = "ldm_patched", "ldm_patched.modules.model_management"
     ignored_attributes = PatchedModels.ignored_attributes | {"ldm_patched_patched_weights"}
 

@@ -1,5 +1,6 @@
 """What the panel shows at this moment, and what its buttons do. All results are HTML."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,18 +17,21 @@ from ..status import status
 from . import views
 
 LIVE_VIEWS = ("status", "measurement", "lora_status", "folder_status", "engines", "details", "entries")
+MESSAGES = ("outcome", "deleted")  # of buttons; they hold until the next job
 
 
-def live_views(session: Session, compiles: bool, lora_rows: Sequence[Any]) -> dict[str, str]:
+def live_views(session: Session, compiles: bool, lora_rows: Sequence[Any], page: str = "") -> dict[str, str]:
     """One that is missing stays as it is."""
     now, picked, measurer = status(session), list(filter(is_a_lora, lora_rows)), session.measurer
     device = torch.device(session.host.device())
     obstacles = {name: ENGINES[name].obstacle_on(device) for name in ENGINES}
     misfits = list(dict.fromkeys([*session.host.misfits(picked), *now["loras"]["misfits"]]))
+    damaged = [f"{name} cannot be read: its file is damaged." for name in session.host.damaged(picked)]
     shown = {
+        **dict.fromkeys(MESSAGES, f"<!-- {session.jobs_begun} -->"),
         "status": views.status_line(now["summary"] if compiles else "Off, because Compile is unticked under Advanced."),
-        "measurement": views.measurement_view(measurer.state, measurer.share_done),
-        "lora_status": views.lora_view(now["loras"], misfits, picks.repeats(picked)),
+        "measurement": views.measurement_view(*measurer.seen_by(page)),
+        "lora_status": views.lora_view(now["loras"], misfits, [*damaged, *picks.repeats(picked)]),
         "engines": views.engines_view(settings.engine(), obstacles),
         "details": views.status_view(now),
     }
@@ -72,7 +76,11 @@ def install_compiler() -> Iterator[str]:
 
 def examine(session: Session) -> Iterator[str]:
     found: list[checks.Check] = []
+    session.stop_the_doctor = stop = threading.Event()
     yield views.doctor_view(found)
-    for check in checks.examine(settings.folder(), session.host.device(), shows_folder=not settings.folder_is_hidden()):
+    shows_folder = not settings.folder_is_hidden()
+    for check in checks.examine(settings.folder(), session.host.device(), shows_folder=shows_folder, stop=stop):
         found.append(check)
         yield views.doctor_view(found)
+    if len(found) < len(checks.names()):
+        yield views.doctor_view(found, is_stopped=True)

@@ -19,9 +19,11 @@ from ..choices import read_controls as read_controls
 from ..infotext import AS_IN_SETTINGS
 from ..session import Session
 from . import actions, presets
+from .background import without_blocking
 
 _JAVASCRIPT = "_js" if gradio.__version__.startswith("3.") else "js"
 _QUIETLY: dict[str, Any] = {"queue": False, "show_progress": "hidden"}
+_POLLED = (*actions.LIVE_VIEWS, *actions.MESSAGES)
 _Field = tuple[Any, Callable[[dict[str, Any]], Any]]  # a control, and what reads its value from a pasted infotext
 
 
@@ -84,7 +86,7 @@ class Panel:
         return [(enabled, infotext.pasted_enabled), (engine, infotext.pasted_engine)]
 
     def _add_modes(self) -> list[_Field]:
-        modes: list[_Field] = [(self._mode(x), functools.partial(infotext.pasted_level, x)) for x in MODES.values()]
+        modes: list[_Field] = [(self._mode(x), _reader(infotext.pasted_level, mode=x)) for x in MODES.values()]
         preset = gradio.Textbox(SAME_PICTURE, label="Preset", visible=False, elem_id=self._id("chosen_preset"))
         return among_the_modes(modes, (preset, infotext.pasted_preset))
 
@@ -100,8 +102,8 @@ class Panel:
                 name = gradio.Dropdown(choices, value=NO_LORA, label=f"LoRA {row + 1}", elem_id=self._id(f"lora_{row}"))
                 strength = gradio.Slider(-2, 2, 1.0, step=0.05, label="Strength", elem_id=self._id(f"strength_{row}"))
             rows.append(layout)
-            fields.append((_unsaved(name), functools.partial(_pasted_name, row=row)))
-            fields.append((_unsaved(strength), functools.partial(_pasted_strength, row=row)))
+            fields.append((_unsaved(name), _reader(_pasted_name, row=row)))
+            fields.append((_unsaved(strength), _reader(_pasted_strength, row=row)))
         names = [name for name, _ in fields[::2]]
         for name in names:
             name.change(_rows_in_use_and_one_more, names, rows, **_QUIETLY)
@@ -142,36 +144,50 @@ class Panel:
         self._changes.append(deleting)
 
     def _add_doctor(self) -> None:
-        def examine() -> Iterator[tuple[str, Any]]:
-            for view in actions.examine(self._session):
-                yield view, gradio.update(value="Check again")
+        def examine() -> Iterator[tuple[Any, ...]]:
+            for view in without_blocking(actions.examine(self._session)):
+                yield view, gradio.update(visible=False), gradio.update(visible=True)
+            yield gradio.update(), gradio.update(value="Check again", visible=True), gradio.update(visible=False)
+
+        def install_compiler() -> Iterator[str]:
+            yield from without_blocking(actions.install_compiler())
 
         with gradio.Row(elem_classes=["onediff-line"]):
             self._heading("Doctor")
             button = self._button("Check this install", "examine")
+            stop = self._button("Stop the doctor", "stop", visible=False)
             install = self._button("Install a compiler", "install_compiler", visible=private_compiler.is_offered())
         installed = self._view("installed")
-        self._changes.append(install.click(actions.install_compiler, None, installed, show_progress="hidden"))
-        button.click(examine, None, [self._view("report"), button], show_progress="hidden")
+        self._changes.append(install.click(install_compiler, None, installed, show_progress="hidden"))
+        button.click(examine, None, [self._view("report"), button, stop], show_progress="hidden")
+        stop.click(lambda: self._session.stop_the_doctor.set(), **_QUIETLY)
 
     def _add_polling(self, read: list[Any]) -> None:
         digests = _unsaved(gradio.Textbox("", visible=False))
-        poll = (self._poll, [digests, *read], [digests, *(self._views[name] for name in actions.LIVE_VIEWS)])
+        page = _unsaved(gradio.Textbox("", visible=False, elem_id=self._id("page")))
+        poll = (self._poll, [digests, page, *read], [digests, *(self._views[name] for name in _POLLED)])
         self._button("poll", "poll", visible=False).click(*poll, **_QUIETLY)
         for event in self._changes:
             event.then(*poll, **_QUIETLY)
 
-    def _poll(self, digests: str, compiles: bool, *lora_rows: Any) -> list[Any]:
+    def _poll(self, digests: str, page: str, compiles: bool, *lora_rows: Any) -> list[Any]:
         """Sends only what the page lacks, so that a selection or a scrolled table stays as it is."""
-        known = dict(zip(actions.LIVE_VIEWS, (digests or "").split(","), strict=False))
-        shown = actions.live_views(self._session, compiles, lora_rows)
+        known = dict(zip(_POLLED, (digests or "").split(","), strict=False))
+        shown = actions.live_views(self._session, compiles, lora_rows, page)
         now = {**known, **{name: str(zlib.crc32(view.encode())) for name, view in shown.items()}}
-        news = [shown[name] if now.get(name) != known.get(name) else gradio.update() for name in actions.LIVE_VIEWS]
-        return [",".join(now.get(name, "") for name in actions.LIVE_VIEWS), *news]
+        known = {**{name: now[name] for name in actions.MESSAGES}, **known}  # a first poll wipes no message
+        news = [shown[name] if now.get(name) != known.get(name) else gradio.update() for name in _POLLED]
+        return [",".join(now.get(name, "") for name in _POLLED), *news]
 
     def _rescan(self) -> list[Any]:
         choices = [NO_LORA, *self._session.host.available_loras(rescan=True)]
         return [gradio.update(choices=choices) for _ in range(LORA_ROWS)]
+
+
+@functools.cache
+def _reader(read: Callable[..., Any], **given: Any) -> Callable[[dict[str, Any]], Any]:
+    """The same for both tabs, since Send to img2img pairs their controls by it."""
+    return functools.partial(read, **given)
 
 
 def _unsaved(control: Any) -> Any:

@@ -31,6 +31,7 @@ def script_classes(session: Session) -> tuple[type, type, type]:
             panel = panels.get(is_img2img) or Panel(session, is_img2img)
             gradio.HTML(views.message("OneDiff is on. Its panel is above."), elem_classes=["onediff-view"])
             self.infotext_fields = panel.infotext_fields
+            self.paste_field_names = [read for _, read in panel.infotext_fields]
             return panel.controls
 
         def run(self, p: Any, *values: Any) -> Any:
@@ -52,12 +53,13 @@ def script_classes(session: Session) -> tuple[type, type, type]:
 
         def show(self, is_img2img: bool) -> Any:
             # With --nowebui, `on_before_ui` comes too late. This is in time, and after other extensions' axes.
-            xyz.add_axes()
+            xyz.add_axes(session.host.device)
             return scripts.AlwaysVisible
 
         def ui(self, is_img2img: bool) -> list[Any]:
             panel = panels[is_img2img] = Panel(session, is_img2img)
             self.infotext_fields = [(panel.tick, infotext.pasted_on)]
+            self.paste_field_names = [infotext.pasted_on]
             return [gradio.State(None), panel.tick, panel.measure_token]
 
     class Positional(scripts.Script):

@@ -73,14 +73,16 @@ def progress(text: str, share: float | None) -> str:
     return f'<p class="onediff-busy">{_text(text)} <progress{value}></progress></p>'
 
 
-def doctor_view(found: Sequence[checks.Check]) -> str:
+def doctor_view(found: Sequence[checks.Check], *, is_stopped: bool = False) -> str:
     """Of the checks that have been made so far."""
 
     def outcome(check: checks.Check) -> str:
         return _text(check.detail) if check.ok else message(check.detail, is_error=True) + _text(check.cure)
 
     names, done = checks.names(), len(found)
-    if done < len(names):
+    if is_stopped:
+        first = message("The doctor was stopped.")
+    elif done < len(names):
         first = progress(f"Checking {names[done]} ({done + 1} of {len(names)})", done / len(names))
     else:
         first = f"<p><b>{_text(checks.verdict(found))}</b></p>"
@@ -89,9 +91,7 @@ def doctor_view(found: Sequence[checks.Check]) -> str:
 
 
 def lora_view(loras: dict[str, Any], misfits: Sequence[str], remarks: Sequence[str]) -> str:
-    active = ", ".join(
-        f"{each['name']} ({each['strength']:g})" for each in loras["active"] if each["name"] not in misfits
-    )
+    active = ", ".join(f"{each['name']} ({each['strength']:g})" for each in loras["active"])
     seconds = loras["last_swap_seconds"]
     facts = {
         "Active": active or "none",
@@ -99,7 +99,7 @@ def lora_view(loras: dict[str, Any], misfits: Sequence[str], remarks: Sequence[s
         "Recompiles": loras["recompiles"],
     }
     spans = "".join(f"<span><b>{name}:</b> {_text(value)}</span> " for name, value in facts.items())
-    warnings = [*(f"{name} does not fit: it was made for another model family." for name in misfits), *remarks]
+    warnings = [*(f"{name} does not fit: it was made for another model family. Parts of it may still change the picture." for name in misfits), *remarks]
     return "".join(message(each, is_error=True) for each in warnings) + f'<p class="onediff-facts">{spans}</p>'
 
 

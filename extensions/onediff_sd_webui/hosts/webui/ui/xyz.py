@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from modules import scripts
 
 from ....engines.registry import ENGINES
@@ -29,12 +30,12 @@ def _axis_of(mode: Mode) -> tuple[list[str], _Fields]:
     return list(map(str, mode.levels)), lambda level: {mode.name: level}
 
 
-def add_axes() -> None:
+def add_axes(device: Callable[[], str]) -> None:
     for loaded in scripts.scripts_data:
         grid = loaded.module
         for label, (choices, fields) in _axes().items() if os.path.basename(loaded.path) == "xyz_grid.py" else ():
             if all(axis.label != label for axis in grid.axis_options):
-                apply, confirm = functools.partial(_apply, fields), functools.partial(_confirm, fields)
+                apply, confirm = functools.partial(_apply, fields), functools.partial(_confirm, fields, device)
                 grid.axis_options.append(grid.AxisOption(label, str, apply, confirm=confirm, choices=choices.copy))
 
 
@@ -42,7 +43,11 @@ def _apply(fields: _Fields, p: Any, value: str, _values: list[str]) -> None:
     setattr(p, AXES_ATTRIBUTE, {"enabled": True, **getattr(p, AXES_ATTRIBUTE, {}), **fields(value)})
 
 
-def _confirm(fields: _Fields, _p: Any, values: list[str]) -> None:
+def _confirm(fields: _Fields, device: Callable[[], str], p: Any, values: list[str]) -> None:
+    """The page shows only the first cell's comments, so those about later cells are made here."""
     with bad_requests_as_422():
         for value in values:
             check(Request().changed(fields(value)))
+    for engine in filter(ENGINES.__contains__, (fields(value).get("backend", OFF) for value in values)):
+        if obstacle := ENGINES[engine].obstacle_on(torch.device(device())):
+            p.comment(f"OneDiff: auto makes the pictures for {engine}, because {obstacle}")
