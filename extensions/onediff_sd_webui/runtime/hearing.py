@@ -1,4 +1,8 @@
-"""The first step of a model that has no verdict: makes it, finds what may be repeated, and has that compared."""
+"""The first step of a model that has no verdict: makes it, finds what may be repeated, and has that compared.
+
+If the step is too long or not repeatable, the first repeatable block that reads the image is compared instead. Without
+such a block the usual engine stays. Layers that ran before the deciding block stay on the usual engine.
+"""
 
 import contextlib
 import functools

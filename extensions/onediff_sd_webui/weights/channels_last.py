@@ -2,6 +2,7 @@
 
 Tensor cores want that layout, and a second copy would take a third of the model's size. So each weight is reordered
 within its own memory, which also keeps the address that a CUDA graph holds.
+They are put back before the model's own code, a LoRA's activation or the VAE runs, and when the job ends or fails.
 """
 
 import contextlib

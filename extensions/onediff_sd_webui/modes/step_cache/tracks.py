@@ -1,7 +1,8 @@
 """Finds the earlier calls that a call continues.
 
 A model is not told which image or prompt a call belongs to, so a call gets only what was kept from calls that it
-plainly continues.
+plainly continues: the same sampling pass and model, a timestep that has not turned back, similar latents, ControlNet
+residuals within a factor of two in size, and all other inputs equal. So cond and uncond never share a forecast.
 """
 
 import dataclasses
