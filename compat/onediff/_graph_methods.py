@@ -59,7 +59,9 @@ def add_to_function(compiled: object) -> None:
 
 @functools.cache
 def _subclass_of(kind: type) -> type:
-    return type(kind.__name__, (kind,), {"__slots__": (), "__get__": _bound, "__getattr__": _of_original, **_FILE_METHODS})
+    return type(
+        kind.__name__, (kind,), {"__slots__": (), "__get__": _bound, "__getattr__": _of_original, **_FILE_METHODS}
+    )
 
 
 def _bound(compiled: Any, instance: object, _owner: type | None = None) -> Any:

@@ -20,7 +20,9 @@ class QuantPipeline:
         return _with_methods(cls.from_single_file(pretrained_model_name_or_path, *args, **kwargs))
 
     @staticmethod
-    def from_quantized(cls: Any, quantized_model_name_or_path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
+    def from_quantized(
+        cls: Any, quantized_model_name_or_path: str | os.PathLike[str], *args: Any, **kwargs: Any
+    ) -> Any:
         if Path(quantized_model_name_or_path, "calibrate_info.txt").exists():
             raise ValueError(
                 f"{quantized_model_name_or_path} is in SiliconFlow's own int8 format, which cannot be read here; "

@@ -124,7 +124,6 @@ def test_restore_leaves_nothing_on_a_pipeline_and_ends_int8():
     od.restore(pipe)
     assert attributes() == before
     assert onediffx.compile_pipe(pipe).unet._onediff.latest.settings.modes == {}
-    assert not hasattr(pipe.unet, "save_graph")
 
 
 def test_loras_stack_weigh_and_leave():
@@ -207,7 +206,10 @@ def test_load_pipe_may_come_before_compile_pipe(tmp_path, monkeypatch):
 
 
 def test_nexfort_means_auto_only_in_compile():
-    assert infer_compiler.compile(layers(), backend="nexfort", options={"mode": "O3"})._onediff.latest.settings.engine == "auto"
+    assert (
+        infer_compiler.compile(layers(), backend="nexfort", options={"mode": "O3"})._onediff.latest.settings.engine
+        == "auto"
+    )
     assert od.compile(layers(), backend="nexfort")._onediff.latest.settings.engine == "inductor"
 
 

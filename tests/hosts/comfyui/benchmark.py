@@ -8,14 +8,14 @@ from pathlib import Path
 
 from real_comfyui import TORCH_ATTENTION, ComfyUI, Workflow, write_models
 
-WAYS = ("plain", "OneDiff", "TorchCompileModel")
+WAYS = ("plain", "OneDiff", "Faster", "TorchCompileModel")
 
 
 def image(way, steps, seed):
     flow = Workflow()
     model, clip, vae = flow.checkpoint()
-    if way == "OneDiff":
-        model, vae = flow.OneDiff(model=model), flow.VaeSpeedup(vae=vae)
+    if way in ("OneDiff", "Faster"):
+        model, vae = flow.OneDiff(model=model, preset="faster" if way == "Faster" else "same"), flow.VaeSpeedup(vae=vae)
     elif way == "TorchCompileModel":
         model = flow.TorchCompileModel(model=model, backend="inductor")
     prompts = [flow.CLIPTextEncode(clip=clip, text=text) for text in ("a lighthouse", "")]
@@ -28,6 +28,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--without", nargs="+", choices=WAYS[2:], default=())
     options = parser.parse_args()
     if not os.environ.get("ONEDIFF_TEST_COMFYUI"):
         parser.error("ONEDIFF_TEST_COMFYUI names no ComfyUI")
@@ -37,10 +38,11 @@ def main():
         comfyui.start(TORCH_ATTENTION, "--cache-lru", "100")  # or each way's nodes would be made anew on its turn
         try:
             for seed, steps in enumerate([1, *[options.steps] * options.rounds]):  # the first round builds
-                runs = {way: timed(comfyui, image(way, steps, seed)) for way in WAYS}
+                runs = {way: timed(comfyui, image(way, steps, seed)) for way in WAYS if way not in options.without}
                 slow, plain = runs["plain"]
                 assert runs["OneDiff"][1].graph_calls == steps + 1
                 for way, (seconds, picture) in runs.items():
+                    print(*picture.shown.values())
                     error = (picture.latents - plain.latents).norm() / plain.latents.norm()
                     print(
                         f"{steps} steps, {way}: {seconds:.1f} s, {slow / seconds:.2f}x, error {error:.1e}", flush=True

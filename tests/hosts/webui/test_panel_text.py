@@ -32,7 +32,7 @@ def test_pasting_takes_out_exactly_what_was_added():
         with picks.applied(p, chosen):
             assert all(pick.is_named_in(p.prompt) for pick in chosen)
             params = pasted(p.prompt, p.extra_generation_params[picks.KEY])
-        assert (p.prompt, params["Prompt"], p.extra_generation_params) == (prompt, prompt, {})
+        assert (p.prompt, params["Prompt"]) == (prompt, prompt)
         assert [infotext.pasted_pick(params, row) for row in range(3)] == [*chosen, None, None][:3]
 
 

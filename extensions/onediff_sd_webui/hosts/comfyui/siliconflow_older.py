@@ -74,7 +74,10 @@ class Int8Loader(CheckpointLoader):
 class AdvancedInt8Loader(Int8Loader):
     @classmethod
     def inputs(cls) -> tuple[Inputs, Inputs]:
-        checkpoint, ignored = {"ckpt_name": (folder_paths.get_filename_list("checkpoints"),)}, (["(none needed)"], IGNORED)
+        checkpoint, ignored = (
+            {"ckpt_name": (folder_paths.get_filename_list("checkpoints"),)},
+            (["(none needed)"], IGNORED),
+        )
         switches = {"compile": (_SWITCH, IGNORED), "vae_speedup": (_SWITCH[::-1],)}
         return {**checkpoint, "model_path": ignored, **switches}, {}
 
@@ -87,7 +90,11 @@ class VideoInt8Loader(AdvancedInt8Loader):
     RETURN_TYPES = ("MODEL", "CLIP_VISION", "VAE")
 
     def load(self, ckpt_name: str) -> Any:
-        return importlib.import_module("comfy_extras.nodes_video_model").ImageOnlyCheckpointLoader().load_checkpoint(ckpt_name)[:3]
+        return (
+            importlib.import_module("comfy_extras.nodes_video_model")
+            .ImageOnlyCheckpointLoader()
+            .load_checkpoint(ckpt_name)[:3]
+        )
 
 
 class PromptWithoutItsStyle(Node):
@@ -114,7 +121,11 @@ class ImageDifference(Node):
 
     @classmethod
     def inputs(cls) -> tuple[Inputs, Inputs]:
-        ignored = {"ssim_threshold": ("STRING", IGNORED), "raise_if_diff": (_SWITCH, IGNORED), "image_id": ("STRING", IGNORED)}
+        ignored = {
+            "ssim_threshold": ("STRING", IGNORED),
+            "raise_if_diff": (_SWITCH, IGNORED),
+            "image_id": ("STRING", IGNORED),
+        }
         return {"images1": ("IMAGE",), "images2": ("IMAGE",)}, ignored
 
     @classmethod
@@ -125,7 +136,9 @@ class ImageDifference(Node):
         if images1.shape != images2.shape:
             raise ValueError("the two inputs must hold as many images, of the same size")
         difference = (images1.cpu() - images2.cpu()).abs()
-        SESSION.display.show([] if node is None else [node], f"Colours differ by {255 * difference.max():.0f} of 255 at most.")
+        SESSION.display.show(
+            [] if node is None else [node], f"Colours differ by {255 * difference.max():.0f} of 255 at most."
+        )
         return nodes.PreviewImage().save_images(difference)
 
 

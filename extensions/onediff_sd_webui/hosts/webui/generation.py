@@ -60,7 +60,9 @@ class Generation:
     def begin(self) -> None:
         # For params.txt, which the host writes before any step.
         self._p.extra_generation_params[infotext.KEY] = REPLAY if self.engine == AUTO else self.engine
-        self._p.extra_generation_params.update(infotext.describe_choices(self.request, self.request.backend and self.engine))
+        self._p.extra_generation_params.update(
+            infotext.describe_choices(self.request, self.request.backend and self.engine)
+        )
         self._explain_request()
         self.resume()
 

@@ -52,7 +52,14 @@ def is_damaged(file: str) -> bool:
 
 def _sides_of(layer: nn.Module) -> _Sides | None:
     found = vars(layer)
-    return next(((found[f"out_{x}"], found[f"in_{x}"]) for x in ("features", "channels") if f"out_{x}" in found and f"in_{x}" in found), None)
+    return next(
+        (
+            (found[f"out_{x}"], found[f"in_{x}"])
+            for x in ("features", "channels")
+            if f"out_{x}" in found and f"in_{x}" in found
+        ),
+        None,
+    )
 
 
 @functools.lru_cache(maxsize=64)
@@ -63,7 +70,13 @@ def _read(file: str, _changed_at: float) -> _Made:
         widths = frozenset(
             tensors.get_slice(name).get_shape()[-1] for name in filter(_READS_THE_PROMPT.search, in_a_unet)
         )
-        factors = [(found, tensors.get_slice(name).get_shape()) for name in in_a_unet if (found := _FACTOR.fullmatch(name))]
+        factors = [
+            (found, tensors.get_slice(name).get_shape()) for name in in_a_unet if (found := _FACTOR.fullmatch(name))
+        ]
     inputs = {found[1]: shape[1] for found, shape in factors if found[2] and shape[1:]}
-    layers = tuple((found[1], (shape[0], inputs[found[1]])) for found, shape in factors if not found[2] and found[1] in inputs and shape)
+    layers = tuple(
+        (found[1], (shape[0], inputs[found[1]]))
+        for found, shape in factors
+        if not found[2] and found[1] in inputs and shape
+    )
     return _Made(bool(in_a_unet), not in_a_unet and any(map(_IN_A_TRANSFORMER.search, names)), widths, layers)

@@ -115,8 +115,9 @@ class Measurer:
 
     def _facts(self, p: Any, written: dict[str, Any], device: torch.device) -> dict[str, Any]:
         """Nothing here is typed by the user, or names a file."""
+        host = f"{self._host.title} {processing.program_version() or '(version unknown)'}"
         return {
-            "WebUI": f"{self._host.title} {processing.program_version() or '(version unknown)'} on {platform.system()}, torch {torch.__version__}",
+            "WebUI": f"{host} on {platform.system()}, torch {torch.__version__}",
             "Device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
             "Model": self._host.family() or "unknown",
             "Job": f"{p.width}x{p.height}, batch {p.batch_size}, {p.steps} steps, {p.sampler_name}"

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import os
 import statistics
 import tempfile
@@ -35,15 +36,27 @@ def timed(generate, **job):
 
 
 def whole_images(folder, models, options):
+    with launched(folder, models, checkpoint=CHECKPOINT, width=512, height=512) as webui:
+        race(webui, options, {}, ("same", "faster"))
+
+
+def controlled_images(folder, models, options):
     with launched(folder, models, ["sd-webui-controlnet"], checkpoint=CHECKPOINT, width=512, height=512) as webui:
-        for name, job in (("plain", {}), ("with ControlNet", control_units({}))):
-            webui.eager(**job, steps=1, width=64, height=64)  # loads the models
-            webui.compiled(**job, steps=2)  # records the graphs
-            for seed in range(options.rounds):
-                fast, compiled = timed(webui.compiled, **job, steps=options.steps, seed=seed)
-                slow, eager = timed(webui.eager, **job, steps=options.steps, seed=seed)
-                print(f"{options.steps} steps, {name}: eager {slow:.1f} s, compiled {fast:.1f} s, {slow / fast:.2f}x")
-                print(f"  latents differ by {compiled.latent_error(eager):.1e}, pixels {compiled.pixel_error(eager)}")
+        race(webui, options, control_units({}), ("same",))
+
+
+def race(webui, options, job, presets):
+    ways = {name: functools.partial(webui.compiled, **job, script_args=[{"preset": name}]) for name in presets}
+    webui.eager(**job, steps=1, width=64, height=64)  # loads the models
+    for way in ways.values():
+        way(steps=1)  # records the graphs
+    for seed in range(options.rounds):
+        slow, eager = timed(webui.eager, **job, steps=options.steps, seed=seed)
+        for name, way in ways.items():
+            fast, compiled = timed(way, steps=options.steps, seed=seed)
+            print(f"{options.steps} steps: eager {slow:.1f} s, {name} {fast:.1f} s, {slow / fast:.2f}x")
+            print(f"  latents differ by {compiled.latent_error(eager):.1e}, pixels {compiled.pixel_error(eager)}")
+            print(f"  {compiled.infotext[compiled.infotext.index('OneDiff') :]}", flush=True)
 
 
 def first_images(folder, models, options):
@@ -74,7 +87,7 @@ def memory(folder, models, _options):
 
 
 def main():
-    measures = {each.__name__: each for each in (whole_images, first_images, memory)}
+    measures = {each.__name__: each for each in (whole_images, controlled_images, first_images, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measures", nargs="+", choices=measures)
     parser.add_argument("--steps", type=int, default=20)

@@ -257,7 +257,9 @@ def test_the_choices_count_beside_an_xyz_plot(way, open_tab, webui):
         expect(tab["refusal"].locator("p")).to_be_hidden()
 
 
-def test_a_plot_of_engines_names_the_one_that_cannot_run_and_its_grid_pastes_as_it_was_made(open_tab, launch, monkeypatch):
+def test_a_plot_of_engines_names_the_one_that_cannot_run_and_its_grid_pastes_as_it_was_made(
+    open_tab, launch, monkeypatch
+):
     monkeypatch.setenv("ONEDIFF_ONEFLOW_PYTHON", "no-such-python")
     with launch("--api") as server:
         tab = open_tab(server=server)
@@ -268,7 +270,9 @@ def test_a_plot_of_engines_names_the_one_that_cannot_run_and_its_grid_pastes_as_
         tab.page.locator("#script_txt2img_xyz_plot_csv_mode input").check()
         tab.page.locator("#script_txt2img_xyz_plot_x_values textarea").fill("off, oneflow, replay")
         infotext = tab.generate("three foxes")
-        expect(tab.page.locator("#html_log_txt2img").last).to_contain_text("auto makes the pictures for oneflow, because")
+        expect(tab.page.locator("#html_log_txt2img").last).to_contain_text(
+            "auto makes the pictures for oneflow, because"
+        )
         fresh = open_tab(server=server)
         fresh.paste(infotext)
         expect(fresh.prompt).to_have_value("three foxes")
@@ -279,7 +283,10 @@ def test_a_plot_of_engines_names_the_one_that_cannot_run_and_its_grid_pastes_as_
 @pytest.mark.parametrize("way", ["tick", "dropdown"])
 def test_send_to_img2img_takes_the_choices_along(way, open_tab, webui):
     tab = open_tab()
-    tab.tick() if way == "tick" else tab.choose(tab.script, "OneDiff")
+    if way == "tick":
+        tab.tick()
+    else:
+        tab.choose(tab.script, "OneDiff")
     tab.open("loras")
     tab.preset("Faster").click()
     tab.choose(tab["lora_0"], webui.lora)

@@ -99,7 +99,13 @@ def lora_view(loras: dict[str, Any], misfits: Sequence[str], remarks: Sequence[s
         "Recompiles": loras["recompiles"],
     }
     spans = "".join(f"<span><b>{name}:</b> {_text(value)}</span> " for name, value in facts.items())
-    warnings = [*(f"{name} does not fit: it was made for another model family. Parts of it may still change the picture." for name in misfits), *remarks]
+    warnings = [
+        *(
+            f"{name} does not fit: it was made for another model family. Parts of it may still change the picture."
+            for name in misfits
+        ),
+        *remarks,
+    ]
     return "".join(message(each, is_error=True) for each in warnings) + f'<p class="onediff-facts">{spans}</p>'
 
 
