@@ -150,6 +150,8 @@ var onediff = {
             // The WebUI copies the tick, but not the dropdown that stood in for it.
             const tick = onediff.element("txt2img", "on-checkbox").querySelector("input");
             if (!tick.checked) onediff.tickSoon("img2img");
+        } else if (target.dataset.onediffPress) {
+            onediff.element(onediff.tabOf(target), target.dataset.onediffPress).click();
         } else if (target.dataset.onediffCopy) {
             onediff.copy(target);
         } else if (target.dataset.onediffLevels) {

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +14,7 @@ from ...reporting import notify
 from ...runtime.job import Report
 from ..patching import wrapped
 from . import choices, infotext, picks, settings
+from .background import LongAction
 from .forks.adapter import Adapter
 from .generation import Generation
 from .measuring import Measurer
@@ -44,7 +44,7 @@ class Session:
         self.swaps = Swaps(host)
         self.notices: list[str] = []  # of the latest compiled job
         self.measurer = Measurer(host, self._free_all_memory, self.summary)
-        self.stop_the_doctor = threading.Event()  # that of its latest examination
+        self.doctor, self.compiler_install = LongAction(), LongAction()
         self._outcome: Outcome | None = None  # of the latest job
         self._compiled_outcome: Outcome | None = None  # of the latest with OneDiff on
         self._generations: list[Generation | None] = []  # the innermost last; None for one that runs untouched
@@ -93,7 +93,7 @@ class Session:
         self.parts.release_discarded()
 
     def close(self) -> None:
-        self.stop_the_doctor.set()
+        self.doctor.stop.set()
         self._patches.close()
         self.parts.release()
 

@@ -389,12 +389,12 @@ def test_the_doctor_can_be_stopped_and_does_not_hold_up_a_reload(open_tab, launc
         tab = open_tab(server=server)
         tab.tick("advanced")
         tab["examine"].click()
-        expect(tab["report"]).to_contain_text("Checking device")
-        tab["stop"].click()
+        expect(tab["report"]).to_contain_text(re.compile("Checking (device|replay|native)"))
+        tab["report"].get_by_role("button", name="Stop").click()
         expect(tab["report"]).to_contain_text("The doctor was stopped.")
         tab["examine"].click()
-        expect(tab["report"]).to_contain_text("Checking device")
-        with tab.page.expect_navigation(timeout=120_000):
+        expect(tab["report"]).to_contain_text(re.compile("Checking (device|replay|native)"))
+        with tab.page.expect_navigation(timeout=60_000):
             tab.page.evaluate("gradioApp().getElementById('settings_restart_gradio').click()")
         eventually(lambda: not workers("probes"), 20)
         assert server.compiled().calls[0]

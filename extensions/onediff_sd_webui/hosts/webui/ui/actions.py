@@ -1,6 +1,5 @@
 """What the panel shows at this moment, and what its buttons do. All results are HTML."""
 
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,7 +15,17 @@ from ..session import Session
 from ..status import status
 from . import views
 
-LIVE_VIEWS = ("status", "measurement", "lora_status", "folder_status", "engines", "details", "entries")
+LIVE_VIEWS = (
+    "status",
+    "measurement",
+    "lora_status",
+    "folder_status",
+    "engines",
+    "details",
+    "entries",
+    "report",
+    "installed",
+)
 MESSAGES = ("outcome", "deleted")  # of buttons; they hold until the next job
 
 
@@ -34,6 +43,8 @@ def live_views(session: Session, compiles: bool, lora_rows: Sequence[Any], page:
         "lora_status": views.lora_view(now["loras"], misfits, [*damaged, *picks.repeats(picked)]),
         "engines": views.engines_view(settings.engine(), obstacles),
         "details": views.status_view(now),
+        "report": session.doctor.view,
+        "installed": session.compiler_install.view,
     }
     if not session.is_busy:  # a job may override the folder, and has better uses for the time
         entries = cached_graphs.listing(session.parts)
@@ -76,9 +87,8 @@ def install_compiler() -> Iterator[str]:
 
 def examine(session: Session) -> Iterator[str]:
     found: list[checks.Check] = []
-    session.stop_the_doctor = stop = threading.Event()
     yield views.doctor_view(found)
-    shows_folder = not settings.folder_is_hidden()
+    shows_folder, stop = not settings.folder_is_hidden(), session.doctor.stop
     for check in checks.examine(settings.folder(), session.host.device(), shows_folder=shows_folder, stop=stop):
         found.append(check)
         yield views.doctor_view(found)

@@ -2,7 +2,7 @@
 
 import functools
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import gradio
@@ -19,7 +19,6 @@ from ..choices import read_controls as read_controls
 from ..infotext import AS_IN_SETTINGS
 from ..session import Session
 from . import actions, presets
-from .background import without_blocking
 
 _JAVASCRIPT = "_js" if gradio.__version__.startswith("3.") else "js"
 _QUIETLY: dict[str, Any] = {"queue": False, "show_progress": "hidden"}
@@ -144,23 +143,23 @@ class Panel:
         self._changes.append(deleting)
 
     def _add_doctor(self) -> None:
-        def examine() -> Iterator[tuple[Any, ...]]:
-            for view in without_blocking(actions.examine(self._session)):
-                yield view, gradio.update(visible=False), gradio.update(visible=True)
-            yield gradio.update(), gradio.update(value="Check again", visible=True), gradio.update(visible=False)
+        session = self._session
 
-        def install_compiler() -> Iterator[str]:
-            yield from without_blocking(actions.install_compiler())
+        def examine() -> Any:
+            session.doctor.start(actions.examine(session))
+            return gradio.update(value="Check again")
 
         with gradio.Row(elem_classes=["onediff-line"]):
             self._heading("Doctor")
             button = self._button("Check this install", "examine")
-            stop = self._button("Stop the doctor", "stop", visible=False)
             install = self._button("Install a compiler", "install_compiler", visible=private_compiler.is_offered())
-        installed = self._view("installed")
-        self._changes.append(install.click(install_compiler, None, installed, show_progress="hidden"))
-        button.click(examine, None, [self._view("report"), button, stop], show_progress="hidden")
-        stop.click(lambda: self._session.stop_the_doctor.set(), **_QUIETLY)
+        self._view("installed")
+        self._view("report")
+        self._changes += [
+            install.click(lambda: session.compiler_install.start(actions.install_compiler()), **_QUIETLY),
+            button.click(examine, None, button, **_QUIETLY),
+            self._button("stop", "stop", visible=False).click(lambda: session.doctor.stop.set(), **_QUIETLY),
+        ]
 
     def _add_polling(self, read: list[Any]) -> None:
         digests = _unsaved(gradio.Textbox("", visible=False))

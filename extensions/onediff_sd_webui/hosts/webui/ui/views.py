@@ -84,6 +84,7 @@ def doctor_view(found: Sequence[checks.Check], *, is_stopped: bool = False) -> s
         first = message("The doctor was stopped.")
     elif done < len(names):
         first = progress(f"Checking {names[done]} ({done + 1} of {len(names)})", done / len(names))
+        first += '<p><button type="button" data-onediff-press="stop">Stop</button></p>'
     else:
         first = f"<p><b>{_text(checks.verdict(found))}</b></p>"
     rows = [(_text(check.name), outcome(check)) for check in found]
