@@ -128,7 +128,7 @@ def test_quality_reports_only_the_modes_that_ran(files, tmp_path, capsys, caplog
         way["steps"] >= min(10, 10 / cached["speedup"] - 1e-9)
         for cached, way in zip(others[::2], others[1::2], strict=True)
     )
-    assert "int8 is off because the model has no linear layer" in caplog.text
+    assert "int8 is off because no layer suits it" in caplog.text
     assert Image.open(tmp_path / "sheet.png").size == (370, 704 if "fast math is off" in caplog.text else 804)
 
 

@@ -192,7 +192,7 @@ def test_two_of_torchs_threads_work_at_once_on_aligned_stacks(tmp_path, monkeypa
     (source := tmp_path / "meeting.h").write_text(MEETING)
     code, found, threads = Cpp(source, None), torch.zeros(5, dtype=torch.int64), torch.get_num_threads()
     monkeypatch.setattr(registry, "codes_in", lambda _language: [code])
-    launch = CppLaunches(open_library(compile_library(str(REAL), tmp_path)), code, found)
+    launch = CppLaunches(open_library(compile_library(str(REAL), tmp_path)), code, found.device, found.dtype)
     try:
         torch.set_num_threads(2)
         torch.ones(1 << 20).sin()
