@@ -296,7 +296,8 @@ def test_a_whole_unet_runs_on_the_kernels(card, monkeypatch, make, dtype):
     graph, inputs, weights, eager, exact = recorded_unet(make, dtype, size=8)
     graph = as_on_a_gpu(graph, of_engine=[use_cuda_kernels])
     names = set(op_names(graph))
-    assert {name for name, each in KERNELS.items() if Cuda in each.codes} - names == {"joined_norms", "digest"}
+    unused = {name for name, each in KERNELS.items() if Cuda in each.codes} - names
+    assert unused == {"joined_norms", "digest", "int8_rows", "int8_finish"}
     assert not {"group_norm", "wide_group_norm", "layer_norm", "gelu"} & names
     unsuited = []
     monkeypatch.setattr(Unsuited, "__init__", lambda _: unsuited.append(None))

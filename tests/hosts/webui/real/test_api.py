@@ -104,7 +104,7 @@ def test_clients_of_the_original_extension(mode, webui):
         assert picture.comments == ""
     quantised = webui.generate(mode, **ORIGINAL, script_args=[{"0": True}])
     quantised.assert_same_as(eager)
-    assert "int8 is off because the model has no linear layer that is large enough" in quantised.comments
+    assert "int8 is off because no layer suits it" in quantised.comments
     assert webui.generate(mode, **ORIGINAL, script_args=[False, None, "", True]).counted["recordings"] >= 2
 
 
