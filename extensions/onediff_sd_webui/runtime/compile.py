@@ -134,8 +134,7 @@ class PieceCompiler:
         own = tolerance_for(graph, binding.host_functions.rounds_to_8_bits)
 
         def verified(runner: Runner, *entry: str) -> Verified:
-            ops = {op.name for op in runner.program.body.ops}
-            used = {name: plan for name, plan in plans.items() if not plan.ops or ops.intersection(plan.ops)}
+            used = {name: plan for name, plan in plans.items() if _shows_in(runner.program, plan)}
             tolerance = max([own, *(plan.tolerance for plan in (plans if is_split else used).values())])
             found = self._verified(binding, inputs, tolerance, runner, *entry)
             found.executable.modes = {name: settings.modes[name] for name in used}
@@ -209,6 +208,10 @@ class PieceCompiler:
         if not can_verify(expected := self._piece.expected()):
             raise NotFinite(NOT_FINITE)
         return expected
+
+
+def _shows_in(program: Program, plan: Plan) -> bool:
+    return not plan.ops or any(op.name in plan.ops for op in program.body.ops)
 
 
 def _check(plans: dict[str, Plan], engine: str) -> None:
