@@ -95,3 +95,13 @@ def test_int8_follows_a_lora_without_a_compile(launch):
         assert ("int8: True" in faster.infotext) != ("fast math: True" in faster.infotext), faster.comments
         assert "OneDiff preset: faster" in faster.infotext and 1e-5 < faster.latent_error(exact) < 0.05
         assert webui.compiled(**lora, script_args=[{"step_cache": "balanced"}]).latent_error(exact) < 1e-5
+
+
+def test_int8_reaches_weights_that_are_stored_in_fp8_and_offloaded(launch):
+    with launch("--nowebui", "--lowvram", full_size=True, settings={"fp8_storage": "Enable"}) as webui:
+        plain, lora = ({"width": 128, "height": 128, "prompt": f"a tower{tag}"} for tag in ("", "<lora:full-size-A:1>"))
+        first, swapped = (webui.compiled(**job, script_args=[{"int8": True}]) for job in (plain, lora))
+        assert "OneDiff int8: True" in swapped.infotext and "FP8 weight" in swapped.infotext, swapped.comments
+        assert (swapped.counted["compiles"], swapped.calls[1], swapped.status["held_bytes"]) == (0, 0, 0)
+        eager = webui.eager(**lora)
+        assert swapped.latent_error(eager) < min(0.05, first.latent_error(eager) / 2)
