@@ -14,7 +14,7 @@ from ..cache.graphs import Graphs
 from ..capture.host import Host
 from ..capture.vouched import PACKED
 from ..engines.builds import Build
-from ..engines.registry import AUTO
+from ..engines.registry import AUTO, EAGER
 from ..graph.nodes import Ineligible
 from ..modes.base import Level
 from ..modes.registry import MODES
@@ -156,7 +156,8 @@ class Job:
         settings, report = self.settings, self.report
         idle = settings.modes.keys() - report.modes.keys()
         idle -= {*settings.alternatives[: -1 if idle.issuperset(settings.alternatives) else None]}
-        for mode in map(MODES.__getitem__, sorted(idle) if report.sped_up else ()):
+        is_compiled = report.sped_up and not report.left_out and self.lineup.engine != EAGER  # or other notices say why
+        for mode in map(MODES.__getitem__, sorted(idle) if is_compiled else ()):
             start = f"{mode.noun} is off because"
             if not mode.spans_steps and not any(each.startswith(start) for each in report.notices.values()):
                 is_quantised = PACKED in report.patched.values()
