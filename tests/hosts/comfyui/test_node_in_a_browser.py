@@ -59,8 +59,9 @@ class Window:
         page.set_default_timeout(PATIENCE)
         page.goto(comfyui.url)
         page.wait_for_function("window.app?.extensionManager?.workflow?.activeWorkflow")
-        if style == "vue" and not page.evaluate("LiteGraph.vueNodesMode"):
-            pytest.skip("this front end has one style of node")
+        is_hidden = "app.ui.settings.settingsLookup['Comfy.VueNodes.Enabled']?.type === 'hidden'"  # an early draft
+        if style == "vue" and (not page.evaluate("LiteGraph.vueNodesMode") or page.evaluate(is_hidden)):
+            pytest.skip("this front end offers one style of node")
 
     def open(self, file, name=None, **values):
         """In a new tab, with small pictures."""
@@ -143,7 +144,7 @@ def test_the_button_measures_and_saves_nothing(style, browse, comfyui):
         expect(panel).to_contain_text(re.compile(r"\d\.\d\dx.*With OneDiff: .*Without: .*Compiled"))
         window.picture("measured")
     assert set(comfyui.data.glob("output/*.png")) == pictures
-    assert window.on("OneDiff", "return node.serialize().widgets_values") == ["auto", "off", False, False]
+    assert window.on("OneDiff", "return node.serialize().widgets_values") == ["auto", "off", False, False, "same"]
     window.choose(seed=next(_SEEDS))
     window.finish(window.run())
     expect(window.text).to_contain_text(COMPILED)
@@ -226,7 +227,7 @@ def test_several_notices_are_shown_whole(style, browse):
 def test_each_input_has_its_own_tooltip_and_there_is_a_help_page(browse, comfyui):
     inputs = comfyui.client.get("/object_info/OneDiff").json()["OneDiff"]["input"]["optional"]
     tips = {name: about["tooltip"] for name, (_, about) in inputs.items()}
-    assert len(set(tips.values())) == len(tips) and "first" in tips["step_cache"]
+    assert len(set(tips.values())) == len(tips) and "first" in tips["preset"]
     window = browse().open(SD)
     place = "const y = node.widgets.find((each) => each.name === 'step_cache').y + 10;"
     x, y = window.on("OneDiff", f"{place} return app.canvasPosToClientPos([node.pos[0] + 150, node.pos[1] + y])")
@@ -245,11 +246,12 @@ def test_each_input_has_its_own_tooltip_and_there_is_a_help_page(browse, comfyui
 def test_the_search_finds_onediff_first_and_vae_speedup_beside_it(browse):
     window = browse().open(SD)
     window.page.mouse.dblclick(1000, 900, delay=30)
-    results = window.page.get_by_role("dialog").get_by_role("option")
+    box = window.page.get_by_role("dialog").or_(window.page.get_by_role("search"))  # the second in older front ends
+    results = box.get_by_role("option")
     for words in ("speed up", "faster", "compile"):
-        window.page.get_by_role("dialog").get_by_role("combobox").first.fill("KSampler")
+        box.get_by_role("combobox").first.fill("KSampler")
         expect(results.first).to_contain_text("KSampler")
-        window.page.get_by_role("dialog").get_by_role("combobox").first.fill(words)
+        box.get_by_role("combobox").first.fill(words)
         expect(results.first).to_contain_text("Compile with OneDiff")
         expect(results.nth(1)).to_contain_text("VAE Speedup")
     window.picture("search")
@@ -278,5 +280,7 @@ def test_a_workflow_opens_and_runs(file, browse, comfyui):
     outputs = window.finish(window.run())["outputs"]
     expect(window.text).to_contain_text(COMPILED)
     assert comfyui.status()["graph_calls"] > calls and any("images" in each for each in outputs.values())
-    assert ("step cache (balanced)" in window.text.inner_text()) == ('"balanced"' in file.read_text())
+    assert ("step cache (balanced)" in window.text.inner_text()) == bool(
+        re.search('"(balanced|faster)"', file.read_text())
+    )
     window.picture(file.stem)
