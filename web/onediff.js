@@ -7,10 +7,11 @@ const NOT_USED = "Not used in the last run: its output was not needed, or ComfyU
 const MEASURE_TIP =
   "Does this node's work with and without OneDiff, and compares the times. " +
   "It takes about as long as three runs, and saves no picture.";
-// The search ranks a node by its name and its title alone. On the canvas the titles stay short.
+// The search reads only a node's name and title, and in older front ends only their first 30 letters.
+// On the canvas the titles stay short.
 const SEARCH_TITLES = {
-  OneDiff: "Compile with OneDiff (speed up, faster)",
-  VaeSpeedup: "Compile with VAE Speedup (speed up, faster)",
+  OneDiff: "Compile, speed up, faster (OneDiff)",
+  VaeSpeedup: "Compile, speed up, faster (VAE Speedup)",
 };
 const STYLE = `
 .onediff-status { font-size: 12px; line-height: 1.35; color: var(--input-text, #ddd); overflow: hidden auto; }

@@ -247,12 +247,12 @@ def test_the_search_finds_onediff_first_and_vae_speedup_beside_it(browse):
     window = browse().open(SD)
     window.page.mouse.dblclick(1000, 900, delay=30)
     box = window.page.get_by_role("dialog").or_(window.page.get_by_role("search"))  # the second in older front ends
-    results = box.get_by_role("option")
+    results = box.get_by_role("option").filter(has_text=re.compile(r"\w"))  # there, the input is an empty one
     for words in ("speed up", "faster", "compile"):
         box.get_by_role("combobox").first.fill("KSampler")
         expect(results.first).to_contain_text("KSampler")
         box.get_by_role("combobox").first.fill(words)
-        expect(results.first).to_contain_text("Compile with OneDiff")
+        expect(results.first).to_contain_text("faster (OneDiff)")
         expect(results.nth(1)).to_contain_text("VAE Speedup")
     window.picture("search")
     results.first.click()
