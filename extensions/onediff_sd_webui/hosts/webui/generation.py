@@ -123,6 +123,8 @@ class Generation:
 
     def publish(self) -> None:
         """Bring the infotext and the comments under the image up to date."""
+        for job in filter(None, [model.latest for model in self._used]):
+            job.tell_of_idle_modes()  # under --lowvram, no region sees a whole step
         self.add_notices(list(self.report.notices.values()))
         eager_calls = stats().eager_calls - self._counted_at_start.eager_calls
         self._p.extra_generation_params[infotext.KEY] = infotext.describe(

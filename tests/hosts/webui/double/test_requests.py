@@ -85,6 +85,13 @@ def test_the_infotext_names_only_the_modes_that_ran(webui):
     assert torch.equal(webui.generate("OneDiff", **SMALL).image, exact.image)
 
 
+def test_a_mode_that_does_nothing_says_so_also_where_only_blocks_are_compiled(webui, monkeypatch):
+    monkeypatch.setattr(webui.session.parts, "_takes_whole", lambda _: False)
+    assert webui.generate("OneDiff", [{"int8": True}], **SMALL).comments == [
+        "OneDiff: int8 is off because no layer suits it"
+    ]
+
+
 def pasted(webui, infotext):
     return [read(infotext) for _, read in webui.scripts["OneDiff"].infotext_fields]
 
