@@ -47,6 +47,15 @@ def no_build_is_left():
     ENGINES.loaded.pop("oneflow", None)  # and its count of crashes
 
 
+@pytest.fixture(autouse=True)
+def tiny_numbers_are_left_as_they_were():
+    """Loading a library that was built with -ffast-math would make the host flush them to zero."""
+    yield
+    is_flushed = not torch.ones(1, dtype=torch.int32).view(torch.float32).mul(2).view(torch.int32)
+    torch.set_flush_denormal(False)
+    assert not is_flushed
+
+
 @pytest.fixture
 def no_compiler(tmp_path, monkeypatch):
     """Neither the system's nor that of `install compiler`, whose folder gets an awkward name."""

@@ -203,3 +203,4 @@ def test_the_form_that_a_gpu_keeps_its_kernels_in(monkeypatch, kernels):
         with counting() as moved:
             assert error(by_engine("inductor", od.compile(model.forward, **WAIT), x), model(x)) < 1e-4
         assert (moved.compiles, kernels[-1].kernel_calls) == (compiles, 1)
+    torch.set_flush_denormal(False)  # Inductor itself has loaded C++ here, which on a GPU it never does
