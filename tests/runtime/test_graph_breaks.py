@@ -69,6 +69,16 @@ def test_resuming_computes_nothing_from_made_up_values():
         assert torch.equal(by_graph(compiled, x, mask), last_tokens(x, mask))
 
 
+def test_a_new_branch_resumes_where_only_a_view_of_a_layers_result_is_alive():
+    def heads(x, weight, bias, count):
+        split = torch.nn.functional.linear(x, weight, bias).view(2, 3, 2, 4)
+        return split[:, : int(count)] * 2
+
+    compiled, given = od.compile(heads), (torch.randn(2, 3, 8), torch.randn(8, 8), torch.randn(8))
+    for count in map(torch.tensor, (3, 2, 3)):
+        assert error(by_graph(compiled, *given, count), heads(*given, count)) < 1e-6
+
+
 def noisy(x, counter):
     counter.add_(1)
     return ((x * 2 + torch.randn_like(x)).sin() + torch.rand_like(x)).cos()

@@ -111,7 +111,7 @@ class Deferral:
         self.has_computed |= found not in (None, VIEW)
         if key and found:
             self.learned[key] = found
-        return result
+        return map_leaves(result, _as_its_own_base) if isinstance(found, (list, dict)) else result
 
     def catch_up(self) -> None:
         """Do the arithmetic."""
@@ -249,6 +249,11 @@ def _may_wait(function: Any, args: Any, kwargs: Any) -> bool:
     if writes_first_argument(function, kwargs) and op is None and "inplace" not in kwargs:
         return False
     return not (is_random(function) or is_another_librarys(function) or kwargs.get("out") is not None)
+
+
+def _as_its_own_base(tensor: Tensor) -> Tensor:
+    """As a lazy one is, so that its views keep it alive in every run. `linear` gives a view of a hidden matrix."""
+    return tensor if tensor._base is None or tensor.requires_grad else tensor.data
 
 
 def _parts_of(layout: Any) -> Any:
