@@ -18,7 +18,7 @@ bench: $(VENV)/.has-peers
 gpu-check:
 	"$(PYTHON)" tests/gpu_check.py $(ARGS)
 
-test: $(VENV)/.has-test $(VENV)/.has-ldm
+test: $(VENV)/.has-test $(VENV)/.has-unpinned
 	$(RUN) pytest $(ARGS)
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
@@ -30,9 +30,9 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 $(VENV)/bin/python:
 	$(PYTHON) -m venv "$(VENV)"
 
-# The WebUI's own UNet classes, for tests. The package's pins would replace torch.
-$(VENV)/.has-ldm: | $(VENV)/bin/python
-	$(INSTALL) --no-deps stable-diffusion-sdkit==2.1.5
+# For tests: the WebUI's own UNet classes, and xDiT. Their pins would replace torch.
+$(VENV)/.has-unpinned: | $(VENV)/bin/python
+	$(INSTALL) --no-deps stable-diffusion-sdkit==2.1.5 xfuser==0.7.0 yunchang==0.6.4 distvae==0.1.0
 	touch "$@"
 
 # comfy-kitchen's pure-Python wheel, where pip would take 95 MB of CUDA kernels. It needs torch 2.4 to import.

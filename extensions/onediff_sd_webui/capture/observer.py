@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from ..graph.nodes import PROMPT, Unsettled
+from . import collectives
 from .guards import Guards
 from .host import Host, Trust, is_library, package_of
 from .low_rank import LoraCollector
@@ -25,7 +26,7 @@ from .record import LISTENER_CODE, Recorder
 
 # What these call (a lazily imported module, a log handler) is no part of the model.
 _ASIDES = ("importlib._bootstrap", "_frozen_importlib", "logging", "warnings", "_py_warnings")
-_COLLECTIVES = ("all_to_all", "barrier", "broadcast", "gather", "recv", "reduce", "scatter", "send")
+_COMMUNICATES = "it communicates with other processes ({})"
 
 
 class _Action(enum.Enum):
@@ -35,6 +36,7 @@ class _Action(enum.Enum):
     ATTENTION = enum.auto()
     DYNAMO = enum.auto()
     LAYER_FUNCTION = enum.auto()
+    COLLECTIVE = enum.auto()
 
 
 class Observer:
@@ -131,6 +133,8 @@ class Observer:
                 elif action is _Action.ATTENTION and self._attention_frame is None:
                     self._attention_frame = frame
                     self._recorder.begin_attention(self._host.attention_span(frame))
+                elif action is _Action.COLLECTIVE and not self._recorder.expect_collective():
+                    self._on_foreign(_COMMUNICATES.format(frame.f_code.co_name), frame)
                 elif action is _Action.LAYER_FUNCTION:
                     self._on_return = self.on_layer_function(frame)
                     if self._on_return is None:  # a node calls the function, so what that reads needs no guard
@@ -154,8 +158,10 @@ class Observer:
             return _Action.PAUSE
         if name == "torch._dynamo.eval_frame" and code.co_name in ("compile_wrapper", "_fn"):
             return _Action.DYNAMO
-        if name.startswith("torch.distributed") and any(word in code.co_name for word in _COLLECTIVES):
-            self._on_foreign(f"it communicates with other processes ({code.co_name})", frame)
+        if collectives.communicates(name, code.co_name):
+            if collectives.can_be_a_break(name, code.co_name):
+                return _Action.COLLECTIVE
+            self._on_foreign(_COMMUNICATES.format(code.co_name), frame)
         elif name == "torch.nn.attention.flex_attention" and code.co_name == "flex_attention":
             self._on_foreign("it calls flex_attention, which torch.compile runs", frame)
         elif trust is Trust.FOREIGN:

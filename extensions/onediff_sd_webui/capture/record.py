@@ -14,7 +14,7 @@ from ..graph.nodes import (
     WEIGHT,
     Ineligible,
 )
-from . import mode_stacks
+from . import collectives, mode_stacks
 from .assumptions import Assumptions
 from .attention import AttentionSpan
 from .canonical import (
@@ -52,7 +52,7 @@ class Recorder:
         self._inputs, self._find_weight, self._op_libraries = inputs, find_weight, op_libraries
         self._is_first_piece = True
         self._listeners = _FunctionListener(self), _DispatchListener(self)
-        self._busy = False
+        self._busy = self._meets_collectives = False
 
     @property
     def is_recording(self) -> bool:
@@ -122,6 +122,11 @@ class Recorder:
         else:
             self.refuse("an attention function did not end in its output projection")
 
+    def expect_collective(self) -> bool:
+        """Whether it can be a graph break. A graph would replace an attention function, or repeat it."""
+        self._meets_collectives = True
+        return self.on_break is not None and self.transcript.attention is None
+
     def record_as(self, function: Any, args: tuple[Any, ...], call: Callable[[], Any]) -> Any:
         """Make `call`, and note only one torch call that gives the same."""
         self.paused = True
@@ -173,6 +178,15 @@ class Recorder:
         """Make the call and note it."""
         if self._busy or self.refusal:
             return function(*args, **kwargs)
+        if self._meets_collectives and from_python:
+            hear = functools.partial(self._run, from_python=True)
+            return self.unheard(collectives.hear, hear, self._has_made, function, args, kwargs)
+        return self._run(function, args, kwargs, from_python)
+
+    def _has_made(self, tensor: Tensor) -> bool:
+        return self.transcript.values.owner_of(tensor) not in (INPUT, WEIGHT)
+
+    def _run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], from_python: bool) -> Any:
         is_unrecorded = self.paused or (self.transcript.attention is not None and self.transcript.attention.is_open)
         self._busy = True
         try:

@@ -4,8 +4,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from torch import distributed, nn
+from torch import nn
 
+from ..capture.collectives import has_ranks
 from ..capture.forwards import is_own_forward
 from ..capture.patches import Patched, PatchFinder
 from ..graph.nodes import Ineligible
@@ -38,7 +39,7 @@ class CompiledFunction(Region):
 
     def _run_own_code(self, job: Job, reason: Ineligible, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # Among several ranks, a forward often reads the state of their communication.
-        if not (isinstance(reason, Patched) or (distributed.is_available() and distributed.is_initialized())):
+        if not (isinstance(reason, Patched) or has_ranks()):
             return self.__wrapped__(*args, **kwargs)
         if self._borrowers is None:
             self._borrowers = [

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..capture.collectives import has_ranks
 from ..capture.vouched import PACKED
 from ..modes.base import Outgrown
 from .job import Job
@@ -24,10 +25,10 @@ def refuse_overflow(job: Job, outputs: Sequence[Tensor]) -> None:
 
 
 def may_look_once(job: Job) -> bool:
-    """Whether the blocks so far ran no code that would see an overflow, or mind a second call."""
+    """Whether the blocks so far ran no code that would see an overflow, or mind a second call, as ranks would."""
     report, is_outermost = job.report, _SUMS not in vars(job.memory.between_steps)
     is_plain = report.breaks <= report.patched.keys() and set(report.patched.values()) <= {PACKED}
-    return is_outermost and is_plain and not report.left_out
+    return is_outermost and is_plain and not report.left_out and not has_ranks()
 
 
 def looking_once(job: Job, given: Arguments, step: Callable[[Any, Any], Any], step_anew: Callable[[], Any]) -> Any:

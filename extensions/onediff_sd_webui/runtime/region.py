@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from ..capture.collectives import with_finished_tensors
 from ..capture.forwards import StandIn
 from ..capture.patches import Patched, PatchFinder, packages_of
 from ..engines.registry import EAGER
@@ -141,6 +142,8 @@ class Region(StandIn):
                 return self._record(job, found, args, kwargs)
             found = None  # type: ignore[assignment]  # it holds tensors that the call may drop from a list
         assert isinstance(outcome, Ineligible)
+        if finished := with_finished_tensors(args, kwargs):
+            return self.answer(job, *finished)
         job.memory.channels_last.restore(self.name)
         if isinstance(outcome, Patched):
             self._note_division(outcome)

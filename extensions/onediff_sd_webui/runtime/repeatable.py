@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-from torch import Tensor, distributed
+from torch import Tensor
 
+from ..capture.collectives import has_ranks
 from ..capture.guards import Guards
 from ..capture.host import Trust, package_of
 from ..capture.observer import is_an_aside
@@ -46,8 +47,7 @@ class OwnCodeWatch:
         self._forward, self._has_begun = getattr(region.__wrapped__, "__code__", None), False
         self._judged: set[CodeType] = set()
         self._unseen_until: FrameType | None = None
-        has_ranks = distributed.is_available() and distributed.is_initialized()
-        self.is_clean = self._forward is not None and sys.getprofile() is None and not has_ranks
+        self.is_clean = self._forward is not None and sys.getprofile() is None and not has_ranks()
         with self._unclean_if_refused():
             self._guards = Guards(job.host, region.patches, region.module, None)
             self._writes = self._writes_to_buffers()

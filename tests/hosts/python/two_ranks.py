@@ -1,4 +1,4 @@
-"""Run by torchrun. Compiles as xDiT does, and writes what it saw to <folder>/<rank>.json."""
+"""Run by torchrun. Compiles a bound `forward`, and writes what it saw to <folder>/<rank>.json."""
 
 import copy
 import dataclasses
@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import distributed
 
-from helpers import Net, counting, error, finish_builds
+from helpers import Net, counting, error
 from onediff_sd_webui import compile, stats
 
 
@@ -34,7 +34,7 @@ def run(kind, rank):
     torch.manual_seed(0)
     model = kind(width=16)
     plain = copy.deepcopy(model)
-    model.forward = compile(model.forward, backend="nexfort", options={"mode": "O3"})
+    model.forward = compile(model.forward, backend="replay", options={"mode": "O3"})
     torch.manual_seed(1 + rank)
     errors = []
     for _ in range(3):
@@ -42,7 +42,6 @@ def run(kind, rank):
         model.forward.job.report.engines.clear()
         with counting() as moved:
             errors.append(error(model(x), plain(x)))
-        finish_builds()
     calls = [moved.graph_calls, moved.eager_calls]
     return {"error": max(errors), "calls": calls, "engines": sorted(model.forward.job.report.engines)}
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...capture.canonical import tensors_in
+from ...capture.collectives import collectives_so_far, has_ranks
 from ...capture.host import Sampling
 from ...capture.structure import empty_in, flatten, layouts_of, rebuild
 from ...graph.ambient import plain_torch
@@ -17,13 +18,14 @@ from ..base import Director, ModelCall
 from ..few_steps import FEW_STEPS, has_few_steps
 from .denoised import Denoised, Noised
 from .mode import Pace
-from .schedule import FOLLOWS_NOISE, IS_SPLIT, NOISY
+from .schedule import COMMUNICATES, FOLLOWS_NOISE, IS_SPLIT, NOISY
 from .tracks import CROWDED, Call, SamplingPass, Track, extrapolated
 
 _SHORTEST_STACK = 3  # blocks; shorter ones only refine the text or the noise
 _VALUES_WATCHED = 1 << 18  # of the first block's result, at most
 _PATCHED = "the step cache is off because a patch keeps the UNet's deep layers from being skipped"
 _WATCHED = "the step cache is off because other code reads the results of the blocks that it would skip"
+_AMONG_RANKS = "the step cache is off because several processes share each step, and might skip different ones"
 _RESTLESS = "the step cache is off because this model's first block changes too much from step to step"
 
 
@@ -38,11 +40,23 @@ def director_for(call: ModelCall, pace: Pace) -> Director | None:
     if call.is_watched:
         call.tell(_WATCHED)
         return None
+    if has_ranks() and _communicates(call.state, sampling):
+        call.tell(_AMONG_RANKS)
+        return None
     steps = call.state.setdefault("calls", SamplingPass(may_rise=call.is_transformer))
     if (track := steps.follow(found, sampling.word, adds_noise=sampling.adds_noise)) is None:
         call.tell(CROWDED)
         return None
     return (_TransformerCall if call.is_transformer else _UNetCall)(call, pace, sampling, steps, track)
+
+
+def _communicates(state: dict[str, Any], sampling: Sampling) -> bool:
+    """From one call of an image to the next. Its first call is never skipped, so every rank knows in time."""
+    count = collectives_so_far()
+    word, before = state.get("collectives", (sampling.word, count))
+    state["collectives"] = sampling.word, count
+    state[COMMUNICATES] = state.get(COMMUNICATES) or (word == sampling.word and count != before)
+    return bool(state[COMMUNICATES])
 
 
 def _as_a_call(call: ModelCall) -> Call | None:

@@ -11,7 +11,8 @@ from ..base import Step
 from ..few_steps import FEW_STEPS, has_few_steps
 from .tracks import CROWDED, Call, SamplingPass
 
-IS_SPLIT, FOLLOWS_NOISE = "is split", "follows noise"  # what the graphs and the director tell each other
+# What the graphs and the director tell each other.
+IS_SPLIT, FOLLOWS_NOISE, COMMUNICATES = "is split", "follows noise", "communicates"
 NOISY = (
     "the step cache is off because the sampler adds fresh noise, or its steps are too large; "
     "choose one that is neither ancestral nor SDE, with about 20 steps"
@@ -21,6 +22,8 @@ NOISY = (
 def answer(latents: int, timestep: int, guides: Sequence[int], steps_per_full_step: int, step: Step) -> list[Tensor]:
     """The first three are positions among the inputs."""
     step.state[IS_SPLIT] = True
+    if step.state.get(COMMUNICATES):
+        return step.run_full()
     if has_few_steps(step.sampling.steps):
         step.tell(FEW_STEPS)
         return step.run_full()

@@ -10,13 +10,12 @@ import torch
 from comfy import model_management
 from narrow_models import MODELS, block_layers, build, finish_builds, machine, sample, sped_up, with_lora
 
+from arithmetic import outside_graphs
 from onediff_sd_webui import stats
 from onediff_sd_webui.capture.vouched import PACKED, FunctionLoan
 from onediff_sd_webui.runtime.blocks import blocks_in
-from onediff_sd_webui.runtime.executable import Executable
 from onediff_sd_webui.runtime.model import CompiledModel
 
-IN_A_GRAPH = "onediff graph"
 COUNTERS = ("recordings", "compiles", "graph_calls", "eager_calls")
 TIGHT = {"fits": 0.5, "evicts": True}
 
@@ -71,31 +70,15 @@ def compare(name, load, dtype="float32", engine="replay", card=None):
 
 
 def _arithmetic(model, patcher):
-    """The multiplications of a step's matmuls, convolutions and attention, apart from those that a graph makes."""
-    outputs, profile = Executable.outputs, torch.profiler.profile(record_shapes=True)
+    counts = []
 
-    def marked(*args):
-        with torch.profiler.record_function(IN_A_GRAPH):
-            return outputs(*args)
+    def counted_step(_step, call):
+        result, count = outside_graphs(call)
+        counts.append(count)
+        return result
 
-    def profiled(_step, call):
-        with profile:
-            return call()
-
-    def beneath(events):
-        own = (_multiplications(each) or beneath(each.cpu_children) for each in events if each.name != IN_A_GRAPH)
-        return sum(own)
-
-    with patch.object(Executable, "outputs", marked):
-        sample(model, patcher, 1, profiled)
-    return beneath(each for each in profile.events() if each.cpu_parent is None)
-
-
-def _multiplications(event):
-    name, (first, second, *_) = event.name.partition("::")[2], (*(event.input_shapes or ()), (), ())
-    if name in ("linear", "int8_linear", "conv1d", "conv2d", "conv3d"):
-        return math.prod(first) * second[0] * math.prod(second[2:])
-    return 2 * math.prod(first) * second[-2] if name == "scaled_dot_product_attention" else 0
+    sample(model, patcher, 1, counted_step)
+    return sum(counts)
 
 
 def evicted_in_a_job(name, load):

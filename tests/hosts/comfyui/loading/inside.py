@@ -44,7 +44,7 @@ class Inside:
 
 def boot(folder, data):
     """Imports ComfyUI as its `main.py` does, and then this repository as a pack of nodes."""
-    sys.path.insert(0, str(folder))
+    sys.path[:] = [str(folder), *sys.path, str(REPOSITORY / "tests")]
     os.environ["ONEDIFF_CACHE_DIR"] = str(Path(data, "graphs"))
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or torch's profiler logs each start
     sys.argv[1:] = ["--use-pytorch-cross-attention", "--base-directory", str(data), *["--cpu"] * (not ON_A_GPU)]
