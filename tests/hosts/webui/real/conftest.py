@@ -9,6 +9,7 @@ from playwright.sync_api import sync_playwright
 pytest.register_assert_rewrite("real_webui")
 
 from real_webui import WebUI, is_forge, prepare, write_models  # noqa: E402
+from tab import Tab  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -75,3 +76,18 @@ def browser(folder):
         pytest.skip("Chromium is not on the PATH")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture
+def open_tab(browser, request):
+    tabs = []
+
+    def open_one(*args, server=None, **kwargs):
+        tabs.append(Tab(browser, server or request.getfixturevalue("webui"), *args, **kwargs))
+        return tabs[-1]
+
+    yield open_one
+    for tab in tabs:
+        assert tab.page.evaluate("window.injected") is None
+        assert [error for error in tab.errors if "onediff" in error] == []
+        tab.page.close()

@@ -1,10 +1,8 @@
-"""The panel of a real WebUI, in headless Chromium. Screenshots go to the folder that ONEDIFF_TEST_SCREENSHOTS names."""
+"""The panel of a real WebUI, in headless Chromium."""
 
 import json
-import os
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +10,7 @@ from playwright.sync_api import expect
 from real_webui import is_forge
 from safetensors.torch import save_file
 
-from helpers import eventually, graph_entries, workers
+from helpers import graph_entries
 
 pytestmark = pytest.mark.host
 MARKUP = "<img src=x onerror=window.injected=1>"
@@ -21,7 +19,6 @@ STICKING_OUT = """panel => [...panel.querySelectorAll("button, label, p, figure"
     .filter((each) => !each.closest(".onediff-table"))
     .filter((each) => each.getBoundingClientRect().right > panel.getBoundingClientRect().right + 1)
     .map((each) => each.outerHTML)"""
-expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
@@ -29,80 +26,6 @@ def webui(launch, browser):
     with launch(host="any") as server:
         server.lora = "full-size-A" if is_forge(server.folder) else "sd1-A"
         yield server
-
-
-class Tab:
-    def __init__(self, browser, webui, name="txt2img", theme="light"):
-        self.name, self.errors = name, []
-        self.page = page = browser.new_page(viewport={"width": 1500, "height": 1600})
-        page.set_default_timeout(60_000)
-        page.on("pageerror", lambda error: self.errors.append(error.stack))
-        page.route(lambda url: not url.startswith(webui.url), lambda route: route.abort())  # fonts, for one
-        page.goto(f"{webui.url}/?__theme={theme}")
-        page.wait_for_function("typeof opts === 'object' && 'onediff_always_on' in opts")
-        page.locator("#tabs > .tab-nav button", has_text=name).click()
-        self.script = page.locator(f"#tab_{name} #script_list")
-        self.prompt = page.locator(f"#{name}_prompt textarea")
-        for control in ("steps", "width", "height"):
-            page.locator(f"#{name}_{control} input[type=number]").fill(str(webui.usual_job[control]))
-
-    def __getitem__(self, name):
-        return self.page.locator(f"#{self.name}_onediff_{name}").last
-
-    def choose(self, dropdown, choice):
-        dropdown.locator("input").click()
-        dropdown.locator("li").and_(self.page.get_by_label(choice, exact=True)).click()
-
-    def tick(self, *sections):
-        self["on-visible-checkbox"].check()
-        if not self["panel"].is_visible():  # once the tick has been clicked, it no longer opens the accordion
-            self["on"].locator(".label-wrap .icon").first.click()
-        self.open(*sections)
-
-    def open(self, *sections):
-        expect(self["panel"]).to_be_visible()
-        for section in sections:
-            self[section].locator(".label-wrap").click()
-
-    def preset(self, title):
-        return self["presets"].locator("label", has=self.page.get_by_text(title, exact=True)).locator("input")
-
-    def paste(self, infotext):
-        self.prompt.fill(infotext)
-        self.page.wait_for_timeout(1000)  # gradio 4 would send the text from before
-        self.page.locator(f"#tab_{self.name} #paste").click()
-        expect(self.prompt).not_to_have_value(infotext)
-
-    def use_twenty_steps(self):
-        self.page.locator(f"#{self.name}_steps input[type=number]").fill("20")  # with few, no step would be cached
-
-    def save_folder(self, typed):
-        self["folder"].locator("input").fill(typed)
-        self["save_folder"].click()
-
-    def generate(self, prompt):
-        """Returns the infotext."""
-        self.prompt.fill(prompt)
-        self.page.locator(f"#{self.name}_generate").click()
-        info = self.page.locator(f"#html_info_{self.name}").last
-        expect(info).to_contain_text(prompt, timeout=300_000)
-        expect(self.page.locator(f"#{self.name}_interrupt")).to_be_hidden()
-        return info.inner_text()
-
-    def screenshot(self, name):
-        if folder := os.environ.get("ONEDIFF_TEST_SCREENSHOTS"):
-            self.page.mouse.move(0, 0)
-            self["on"].screenshot(path=Path(folder, f"{name}.png"))
-
-
-@pytest.fixture
-def open_tab(browser, webui):
-    tabs = []
-    yield lambda *args, server=webui, **kwargs: tabs.append(Tab(browser, server, *args, **kwargs)) or tabs[-1]
-    for tab in tabs:
-        assert tab.page.evaluate("window.injected") is None
-        assert [error for error in tab.errors if "onediff" in error] == []
-        tab.page.close()
 
 
 def test_the_dropdown_generate_swap_a_lora_and_paste(open_tab, webui):
@@ -371,48 +294,6 @@ def test_a_build_shows_its_progress(open_tab, webui):
     tab.screenshot("building")
     expect(tab["details"]).not_to_contain_text("Building", timeout=900_000)
     assert "OneDiff: inductor" in tab.generate("a bridge")
-
-
-def test_the_doctors_button(open_tab):
-    tab = open_tab(theme="dark")
-    tab.tick("advanced")
-    tab["examine"].click()
-    expect(tab["report"].locator("progress")).to_be_visible()
-    expect(tab["report"].locator("p").first).to_contain_text("OneDiff works here", timeout=900_000)
-    expect(tab["report"].locator("tr", has_text="replay")).to_contain_text("gave eager's result")
-    expect(tab["examine"]).to_have_text("Check again")
-    tab.screenshot("doctor")
-
-
-def test_the_doctor_can_be_stopped_and_does_not_hold_up_a_reload(open_tab, launch):
-    with launch("--api") as server:
-        tab = open_tab(server=server)
-        tab.tick("advanced")
-        tab["examine"].click()
-        expect(tab["report"]).to_contain_text(re.compile("Checking (device|replay|native)"))
-        tab["report"].get_by_role("button", name="Stop").click()
-        expect(tab["report"]).to_contain_text("The doctor was stopped.")
-        tab["examine"].click()
-        expect(tab["report"]).to_contain_text(re.compile("Checking (device|replay|native)"))
-        with tab.page.expect_navigation(timeout=60_000):
-            tab.page.evaluate("gradioApp().getElementById('settings_restart_gradio').click()")
-        eventually(lambda: not workers("probes"), 20)
-        assert server.compiled().calls[0]
-
-
-def test_the_button_installs_a_compiler_from_pypi_for_the_next_image(open_tab, launch, no_compiler):
-    settings = {"onediff_compiler_backend": "native"}
-    with launch("--api", "--enable-insecure-extension-access", settings=settings) as server:
-        tab = open_tab(server=server)
-        tab.tick("advanced")
-        assert "OneDiff: replay" in tab.generate("a bridge")
-        expect(tab["details"]).to_contain_text("press Install a compiler")
-        tab["install_compiler"].click()
-        expect(tab["installed"].locator("progress")).to_be_visible()
-        expect(tab["installed"]).to_contain_text("The compiler is installed", timeout=600_000)
-        expect(tab["engines"]).not_to_contain_text("native cannot run")
-        assert "OneDiff: native" in tab.generate("a tower")
-        tab.screenshot("compiler")
 
 
 def test_the_three_choices_set_the_modes_and_follow_a_paste(open_tab):
