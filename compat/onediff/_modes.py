@@ -8,17 +8,17 @@ from typing import Any
 from torch import nn
 
 import onediff_sd_webui
+from onediff_sd_webui.hosts.diffusers.pipelines import DENOISERS
 from onediff_sd_webui.modes.base import Level
 from onediff_sd_webui.modes.registry import levels_in
 from onediff_sd_webui.runtime.model import CompiledModel
 
-_DENOISERS = ("unet", "transformer", "transformer_2", "prior", "decoder")
 # Compiled models and not their modules, so that `restore` ends the wish.
 _in_int8: weakref.WeakSet[CompiledModel] = weakref.WeakSet()
 
 
 def denoisers(pipe: Any, ignores: Collection[str] = ()) -> list[nn.Module]:
-    parts = (getattr(pipe, name, None) for name in _DENOISERS if name not in ignores)
+    parts = (getattr(pipe, name, None) for name in DENOISERS if name not in ignores)
     return [part for part in parts if isinstance(part, nn.Module)]
 
 

@@ -154,7 +154,8 @@ class Job:
     def tell_of_idle_modes(self) -> None:
         """After a whole step. A block has nothing to say if a mode leaves it alone, but the step has if all do."""
         settings, report = self.settings, self.report
-        idle = settings.modes.keys() - report.modes.keys()
+        if not (idle := settings.modes.keys() - report.modes.keys()):
+            return
         idle -= {*settings.alternatives[: -1 if idle.issuperset(settings.alternatives) else None]}
         is_compiled = report.sped_up and not report.left_out and self.lineup.engine != EAGER  # or other notices say why
         for mode in map(MODES.__getitem__, sorted(idle) if is_compiled else ()):

@@ -24,6 +24,7 @@ from helpers import error, eventually
 from onediff_sd_webui.cache.store import Store
 
 pytestmark = pytest.mark.host
+DEEP_CACHE = {"cache_interval": 3, "cache_layer_id": 0, "cache_block_id": 1, "start_step": 0, "end_step": 1000}
 EXACT = 1e-4
 
 
@@ -233,6 +234,22 @@ def test_the_originals_int8_loader_prompt_node_and_difference(comfyui):
     assert picture.graph_calls and "int8" in picture.shown[name].lower()
     assert picture.shown[prompts].startswith("No style was added")
     assert picture.shown[difference] == "Colours differ by 0 of 255 at most."
+
+
+@pytest.mark.parametrize(
+    ("node", "inputs", "mode"),
+    [
+        ("ImageOnlyOneDiffQuantCheckpointLoaderAdvanced", {"model_path": "gone.pt", "compile": "enable"}, "int8"),
+        ("OneDiffDeepCacheCheckpointLoaderSimple", {"static_mode": "enable", **DEEP_CACHE}, "step cache"),
+    ],
+    ids=["video in int8", "DeepCache"],
+)
+def test_the_originals_older_loaders(comfyui, node, inputs, mode):
+    flow = Workflow()
+    name, _ = getattr(flow, node)(ckpt_name=CHECKPOINT, vae_speedup="disable", **inputs)
+    flow.VAEDecode(samples=flow.sample([name, 0]), vae=[name, 2])
+    picture = comfyui.run(flow)
+    assert picture.graph_calls and mode in picture.shown[name].lower()
 
 
 def test_the_originals_loader_and_boosters(comfyui):

@@ -18,10 +18,10 @@ from . import offloading
 
 Target = TypeVar("Target")
 
-_DENOISERS = ("unet", "transformer", "transformer_2", "prior", "decoder")
+DENOISERS = ("unet", "transformer", "transformer_2", "prior", "decoder")
 _CONTROLNET = "controlnet"
 _ONCE_PER_IMAGE = ("text_encoder", "text_encoder_2", "text_encoder_3", "image_encoder", "vae.encoder", "vae.decoder")
-_PARTS = (*_DENOISERS, _CONTROLNET, *_ONCE_PER_IMAGE)
+_PARTS = (*DENOISERS, _CONTROLNET, *_ONCE_PER_IMAGE)
 _ONLY_IN_ONEDIFFX = ("image_processor", "fast_unet", "vqgan", "vqgan.down_blocks", "vqgan.up_blocks")
 
 
@@ -40,7 +40,7 @@ def compile_pipe(
     library.settings_for(backend, options)  # so that a mistake is reported even if every part is ignored
     for name, module in _parts(pipe, ignores):
         settings = library.settings_for(backend, options)
-        if name not in _DENOISERS:
+        if name not in DENOISERS:
             settings = settings._replace(modes={}, is_denoiser=False)
         if name in _ONCE_PER_IMAGE:  # which would not repay the memory of a capture or a race of engines
             settings = settings._replace(capture_lasts=0, times=False)

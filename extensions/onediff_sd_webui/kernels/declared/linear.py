@@ -56,6 +56,5 @@ def native_linear(
 
 def has_bf16() -> bool:
     """Whether `native_linear` was compiled with it."""
-    loaded = LOADED.get((torch.device("cpu"), torch.float32))
-    is_there = loaded is not None and loaded.language is Cpp and native_linear.name not in loaded.left_out
-    return is_there and bool(loaded.module.has_bf16())  # type: ignore[union-attr]
+    key = torch.device("cpu"), torch.float32
+    return native_linear.is_loaded(*key) and bool(LOADED[key].module.has_bf16())
