@@ -24,10 +24,11 @@ from helpers import (
 from onediff_sd_webui.cache.graphs import Graphs
 from onediff_sd_webui.graph.nodes import Ineligible, spec
 from onediff_sd_webui.hosts.python.host import PythonHost
+from onediff_sd_webui.kernels import int8_matmul as matmul
 from onediff_sd_webui.kernels.cuda import cards
 from onediff_sd_webui.modes import presets
 from onediff_sd_webui.modes.fast_math import trial as fast_trial
-from onediff_sd_webui.modes.int8 import layers, matmul, mode
+from onediff_sd_webui.modes.int8 import layers, mode
 from onediff_sd_webui.modes.int8 import trial as int8_trial
 from onediff_sd_webui.runtime.job import Settings
 from onediff_sd_webui.runtime.model import CompiledModel
@@ -129,7 +130,7 @@ def test_with_the_step_cache():
 def test_without_vnni_no_sum_overflows_on_onednn():
     code = """
         import torch
-        from onediff_sd_webui.modes.int8 import matmul
+        from onediff_sd_webui.kernels import int8_matmul as matmul
         largest = matmul.largest_weight(torch.device("cpu"))
         sums = matmul.int8_matmul(*(torch.full((64, 512), each, dtype=torch.int8) for each in (127, largest)))
         print(largest, *(sums / 127 / largest).unique().tolist())

@@ -8,29 +8,16 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-import cuda_emulator
 import fetching_host
 from helpers import as_on_a_gpu, error, op_names, record, run_graph, seed_parameters
 from onediff_sd_webui.engines.native.gpu_pass import use_cuda_kernels
-from onediff_sd_webui.kernels.cuda.launches import Cuda
 from onediff_sd_webui.kernels.declared.int8 import WIDEST_ON_A_GPU, ScaledTerm, int8_finish, int8_rows
-from onediff_sd_webui.kernels.registry import DTYPES, LOADED, Loaded, Unsuited
+from onediff_sd_webui.kernels.registry import DTYPES
 from onediff_sd_webui.modes.int8 import layers, rewrite, trial
 from onediff_sd_webui.passes import Late
 from planned_calls import checked_against_its_plan
 
 pytestmark = pytest.mark.native
-CPU = torch.device("cpu")
-
-
-@pytest.fixture
-def launched(emulator, monkeypatch):
-    """The names of the kernels that have run in fp32."""
-    cuda_emulator.install(emulator, monkeypatch.setattr)
-    monkeypatch.setattr(Unsuited, "__init__", lambda _: pytest.fail("torch answered"))
-    for name, dtype in DTYPES.items():
-        monkeypatch.setitem(LOADED, (CPU, dtype), Loaded(Cuda, cuda_emulator.Module(bytes(emulator / f"{name}.so"))))
-    return LOADED[CPU, torch.float32].module.launched
 
 
 def test_rows_of_any_width_from_any_terms(launched):
@@ -45,12 +32,12 @@ def test_rows_of_any_width_from_any_terms(launched):
         terms = [[operand(each), pick(range(4)), pick([None, operand(each, ())]), None] for each in widths]
         scale, shift = operand(sum(widths), ()).float(), operand(sum(widths))
         after = pick([None, [1e-6], [1e-5, True, None, None, scale, 1.0, shift]])
-        given = dtype, terms, after, pick([63, 127])
+        given = dtype, terms, after, pick([63, 127]), pick([0, 0, 1, 16, 64])
         (values, scales), (right_values, right_scales) = (
             checked_against_its_plan(int8_rows)(*given),
             int8_rows.reference(*given),
         )
-        assert error(scales, right_scales) < 1e-5 and values.abs().amax(-1).eq(given[-1]).all()
+        assert error(scales, right_scales) < 1e-5 and values.abs().amax(-1).eq(given[3]).all()
         assert (values.int() - right_values).abs().max() <= 1 and values.ne(right_values).float().mean() < 0.01
 
 

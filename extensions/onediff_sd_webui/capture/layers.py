@@ -93,8 +93,17 @@ class LayerRecorder:
             self._note_packed(layer)
         else:
             self._whole_calls[self._paths[layer]] = _UNMERGED
+        if self._vouched[layer].int8 and len(args) == 1 and not kwargs:
+            return functools.partial(self._call_int8_layer, layer, call, args)
         scaled = functools.partial(call_scaled, layer, later, call) if factors else call
         return functools.partial(self._recorder.call_host, scaled, args, kwargs)
+
+    def _call_int8_layer(self, layer: nn.Module, call: Callable[..., Any], args: Any) -> Any:
+        recorder = self._recorder
+        result = recorder.call_host(call, args, {})
+        if not recorder.refusal:
+            recorder.unheard(recorder.transcript.note_int8_layer, layer, self._vouched[layer].int8, result)
+        return result
 
     def _record_forward(self, layer: nn.Module, vouched: Vouched, args: Any, kwargs: Any) -> Any:
         if vouched.device is not None:

@@ -37,7 +37,7 @@ from .canonical import (
     writes_first_argument,
 )
 from .values import SHARED, Handover, Slots, Storage, Value, Values
-from .vouched import HostCall
+from .vouched import ON_BYTES, HostCall, Int8Layer
 
 _PLAIN_ARGUMENTS = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
 _PROJECTIONS = (functional.linear, torch.conv2d)
@@ -121,6 +121,14 @@ class Transcript:
             raise Ineligible("one of its layers gives something other than new, plain tensors")
         for part, node in zip(parts, self._call_host(callee, tensors, parts, type(result) is Tensor), strict=True):
             self.values.bind(part, node, Storage(owner))
+
+    def note_int8_layer(self, layer: torch.nn.Module, int8: Int8Layer, result: Tensor) -> None:
+        """After the call that gave `result`."""
+        node, callees = self.values.node(result), self.host_functions.callees
+        shape, dtype, _ = spec(node.all_input_nodes[0])
+        node.meta[ON_BYTES] = int8, len(callees)
+        multiply = functools.partial(int8.multiply, layer, int8.group, dtype)
+        callees.append(HostCall(multiply, [torch.empty(shape, device="meta")]))
 
     def note_host_write(self, callee: Any, tensors: list[Tensor], written: list[Tensor]) -> None:
         """`callee` gives the new values of `written`."""

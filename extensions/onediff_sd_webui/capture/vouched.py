@@ -14,6 +14,7 @@ from .forwards import is_own_forward
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 TENSOR_TABLES = ("_parameters", "_buffers")
 PACKED = "it unpacks or fetches its weight on each call"
+ON_BYTES = "on bytes"  # in the meta of a node that calls an Int8Layer: that, and the position of its `multiply`
 _OVERRIDES = ("__torch_function__", "__torch_dispatch__", "detach")
 _CHANGED_FORM = "one of its layers gave another kind of result than before"
 
@@ -38,6 +39,15 @@ class Duty(enum.Enum):
     CALL = enum.auto()  # (layer, ...) computes with the layer's weights, and need not call it
 
 
+class Int8Layer(NamedTuple):
+    """A linear layer whose weight is stored in int8, so that it can also take tokens that are rounded already."""
+
+    group: int  # how many values a regular Hadamard matrix turns before they are rounded; 1 for no rotation
+    has_bias: bool
+    multiply: Callable[..., Any]  # (layer, group, dtype, tokens) gives the sums, the outputs' scales, and any bias
+    hosts_linear: Callable[..., Any]  # (x, weight, scales, group), on the host's own kernel
+
+
 class Vouched(NamedTuple):
     """The host's word that a layer's own code, with its wrappers, changes nothing but the host's bookkeeping."""
 
@@ -51,6 +61,7 @@ class Vouched(NamedTuple):
     unread: frozenset[str] = frozenset()  # the attributes that only its fetch reads
     rounds_input: bool = False  # to 8 bits or fewer, for its matmul
     unpacks: bool = False  # whether its code multiplies by a quantised weight as by the result of `dequantize`
+    int8: Int8Layer | None = None  # for CALL
 
     @property
     def moves_weights(self) -> bool:

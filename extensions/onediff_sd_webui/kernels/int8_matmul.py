@@ -5,11 +5,12 @@ import functools
 import torch
 from torch import Tensor
 
-from ...graph.ops import Kind, define
-from ...kernels.cuda import cublas
-from ...kernels.declared.int8 import LARGEST_BYTE
+from ..graph.ops import Kind, define
+from .cuda import cublas
+from .declared.int8 import LARGEST_BYTE
 
 _MIDDLE = 128  # oneDNN wants its inputs unsigned
+_IN_FP32 = torch.float32 if torch.__version__ >= (2, 2) else True  # type: ignore[operator]
 
 
 @define(Kind.PRODUCT, allocates=True)
@@ -28,11 +29,10 @@ def sums_dtype(device: torch.device) -> torch.dtype:
 
 def _on_onednn(rows: Tensor, weight: Tensor) -> Tensor:
     qlinear, outputs = torch.ops.onednn.qlinear_pointwise.default, len(weight)
-    takes_a_flag = any(each.name == "fp32_output" for each in qlinear._schema.arguments)  # before torch 2.2
     packed = torch.ops.onednn.qlinear_prepack(weight, list(rows.shape))
     scales, zeros = torch.ones(outputs, dtype=torch.float32), torch.zeros(outputs, dtype=torch.long)
     operands = rows.view(torch.uint8) ^ _MIDDLE, 1.0, _MIDDLE, packed, scales, zeros
-    result: Tensor = qlinear(*operands, None, 1.0, 0, takes_a_flag or torch.float32, "none", [], "")
+    result: Tensor = qlinear(*operands, None, 1.0, 0, _IN_FP32, "none", [], "")
     return result
 
 

@@ -11,9 +11,11 @@ from comfy import model_management
 from torch import nn
 
 from ...capture.host import Sampling
+from ...capture.vouched import Vouched, Way
 from ...graph.nodes import Ineligible
 from ..patchers.host import PatchedModels
 from ..patching import wrapped
+from .int8_weights import int8_layer
 
 _PREFETCH = "comfy.model_prefetch"  # older versions lack it
 _COMPILER, _COMPILER_SWITCH = "malloc_graph_begin", "malloc_graph_enabled"
@@ -32,6 +34,11 @@ class ComfyUI(PatchedModels):
 
     def device(self) -> str:
         return str(model_management.get_torch_device())
+
+    def vouch_for(self, module: nn.Module) -> Vouched | None:
+        vouched = super().vouch_for(module)
+        is_its_own = vouched and vouched.way is Way.CALL and type(module).__module__ == "comfy.ops"
+        return vouched._replace(int8=int8_layer(module)) if vouched and is_its_own else vouched
 
     def keeps_weights(self, patcher: Any) -> bool:
         """Whether all of this loaded model's weights stay where they are while it runs."""

@@ -75,12 +75,17 @@ KERNEL(BYTE_THREADS) int8_finish(Finish job) {
   store(job.out + (Size)pack * PACK, narrowed(values));
 }
 
-// All of a warp's threads must call it. It lengthens each group by the root of its size.
-INLINE Values rotated(Values values, int column, int group) {
+INLINE Values flipped(Values values, int column, int group) {
   EACH(i) {
     unsigned at = (column + i) & (group - 1);
     if (__popc(at & at >> 1 & 0x55) & 1) values.at[i] = -values.at[i];
   }
+  return values;
+}
+
+// All of a warp's threads must call it. It lengthens each group by the root of its size.
+INLINE Values rotated(Values values, int column, int group) {
+  values = flipped(values, column, group);
   UNROLLED for (int distance = 1; distance < PACK; distance *= 2)
     EACH(i) if (i & distance) {
       float first = values.at[i ^ distance];
@@ -91,6 +96,12 @@ INLINE Values rotated(Values values, int column, int group) {
     EACH(i) values.at[i] = values.at[i] * sign + __shfl_xor_sync(~0u, values.at[i], distance);
   }
   return values;
+}
+
+// A regular Hadamard matrix gives the same values, flipped again, and with each pair of an index's bits swapped.
+INLINE void store_as_regular(char* row, unsigned column, unsigned group, unsigned word) {
+  unsigned low = 0x55 & (group - 1), place = (column & ~(group - 1)) | (column & low) << 1 | (column >> 1 & low);
+  *(unsigned*)(row + place) = (word & 0xff0000ff) | (word & 0xff00) << 8 | (word >> 8 & 0xff00);
 }
 
 // The bits of sizes are in the order of the floats, with NaN last.
@@ -110,7 +121,7 @@ struct ByteRows {
   float* scales;  // [rows]
   ScaledTerm terms[2];
   Matrix weight, bias, scale, shift;
-  Size tokens, width, first_width, group, largest, has_norm, is_centred;
+  Size tokens, width, first_width, group, is_regular, largest, has_norm, is_centred;
   double eps, one;
 };
 
@@ -146,7 +157,8 @@ KERNEL(BYTE_THREADS) int8_rows(ByteRows job) {
   }
   unsigned size = __float_as_uint(1e-30f);
   EACH_TURN {
-    held[own] = rotated(held[own], column, job.group);
+    if (job.group > 1) held[own] = rotated(held[own], column, job.group);
+    if (job.is_regular) held[own] = flipped(held[own], column, job.group);
     EACH(i) size = larger(size, __float_as_uint(held[own].at[i]) & 0x7fffffff);
   }
   float scale = largest_in_block(size) / job.largest, inverse = 1 / scale;
@@ -155,6 +167,12 @@ KERNEL(BYTE_THREADS) int8_rows(ByteRows job) {
     BytePack pack{};
     // The addend leaves the byte in the sum's lowest bits.
     EACH(i) pack.words[i / 4] |= (__float_as_uint(held[own].at[i] * inverse + 12582912.f) & 255) << i % 4 * 8;
-    *(BytePack*)(job.out + (Size)row * width + column) = pack;
+    char* out = job.out + (Size)row * width;
+    if (job.is_regular) {
+      store_as_regular(out, column, job.group, pack.words[0]);
+      store_as_regular(out, column + 4, job.group, pack.words[1]);
+    } else {
+      *(BytePack*)(out + column) = pack;
+    }
   }
 }

@@ -23,6 +23,7 @@ from .linear import linear_fields, native_linear
 from .tokens import GELU, NO_ACTIVATION, SILU, TANH_GELU, Norm, Term, joined_norms, joined_terms
 
 SMALLEST_GROUP, _LARGEST_GROUP, LARGEST_BYTE = 64, 256, 127
+HOSTS_GROUPS = (1, 16, 64, 256)  # of a checkpoint in int8, whose Hadamard matrices are regular; 1 for no rotation
 _THREADS, _MOST_PACKS_PER_THREAD = 256, 8  # as in `int8.cu`
 WIDEST_ON_A_GPU = _THREADS * _MOST_PACKS_PER_THREAD * PACK
 _FORMATS = {torch.float32: 1, torch.int32: 2, torch.float8_e4m3fn: 3, torch.float8_e5m2: 4}  # likewise
@@ -97,12 +98,12 @@ def _term_fields(launch: CudaLaunches, term: ScaledTerm) -> list[Field]:
 
 
 def _rows_in_cuda(
-    launch: CudaLaunches, _dtype: torch.dtype, parts: Sequence[Any], after: Sequence[Any] | None, largest: int
+    launch: CudaLaunches, _dtype: torch.dtype, parts: Sequence[Any], after: Any, largest: int, hosts_group: int = 0
 ) -> tuple[Tensor, Tensor]:
     terms, norm = [ScaledTerm(*each) for each in parts], Norm(None, *after or ())
     first, width = terms[0].x, sum(each.x.shape[-1] for each in terms)
     require(len(terms) <= 2 and terms[-1].x.shape[:-1] == first.shape[:-1])
-    require(width <= WIDEST_ON_A_GPU and group_of(width) >= SMALLEST_GROUP)
+    require(width <= WIDEST_ON_A_GPU and group_of(width) >= max(SMALLEST_GROUP, hosts_group))
     require(norm.matrices is None and (after is None or norm.eps is not None))
     fields, shape = [_term_fields(launch, each) for each in terms], (*first.shape[:-1], width)
     out, scales = first.new_empty(shape, dtype=torch.int8), first.new_empty(shape[:-1], dtype=torch.float32)
@@ -115,7 +116,8 @@ def _rows_in_cuda(
         scales=scales,
         terms=[*fields[0], *(fields[1] if fields[1:] else map(_blank, fields[0]))],
         **{name: _matrix(launch, getattr(norm, name), shape) for name in ("weight", "bias", "scale", "shift")},
-        **dict(tokens=shape[-2], width=width, first_width=first.shape[-1], group=group_of(width), largest=largest),
+        **dict(tokens=shape[-2], width=width, first_width=first.shape[-1], largest=largest),
+        **dict(group=hosts_group or group_of(width), is_regular=hosts_group > 1),
         **dict(
             has_norm=norm.eps is not None, is_centred=norm.is_centred, eps=float(norm.eps or 0), one=float(norm.one)
         ),
@@ -152,7 +154,8 @@ def _row_samples(make: Sampler) -> list[tuple[Any, ...]]:
         ([list(Term(make.tokens(), GELU, make.tokens()))], [1e-6]),
         *(([[each]], None) for each in weights),
     ]
-    return [(make.dtype, *each, LARGEST_BYTE) for each in given]
+    as_a_host_does = [(make.dtype, *given[1], LARGEST_BYTE, group) for group in (1, SMALLEST_GROUP)]
+    return [*((make.dtype, *each, LARGEST_BYTE) for each in given), *as_a_host_does]
 
 
 def _finish_samples(make: Sampler) -> list[tuple[Any, ...]]:
@@ -162,11 +165,12 @@ def _finish_samples(make: Sampler) -> list[tuple[Any, ...]]:
 
 @kernel(_row_samples, Cuda("int8.cu", _rows_in_cuda), tolerance=2e-3)  # a tie may round either way
 def int8_rows(
-    _dtype: torch.dtype, parts: Sequence[Any], after: Sequence[Any] | None, largest: int
+    _dtype: torch.dtype, parts: Sequence[Any], after: Sequence[Any] | None, largest: int, hosts_group: int = 0
 ) -> tuple[Tensor, Tensor]:
     """The terms side by side, as bytes up to `largest`, and each row's scale. A NaN or an infinity survives in that.
 
-    `after` is a `Norm` without its `x`, which goes between the terms and the rounding.
+    `after` is a `Norm` without its `x`, which goes between the terms and the rounding. With `hosts_group`, the
+    rows are turned as the weights of a checkpoint in int8 were.
     """
     if after is None and len(parts) == 1 and len(parts[0]) == 1:
         x = parts[0][0]
@@ -177,10 +181,10 @@ def int8_rows(
     out, scales = rows.new_empty(rows.shape, dtype=torch.int8), rows.new_empty(len(rows), 1, dtype=torch.float32)
     length = parts_of(_VALUES_AT_ONCE, width) if x.is_cpu else len(rows)  # so that they stay in the processor's cache
     for block, values, scale in zip(rows.split(length), out.split(length), scales.split(length), strict=True):
-        turned = _rotated(block.float())
+        turned = _rotated_as_a_host_does(block.float(), hosts_group) if hosts_group else _rotated(block.float())
         torch.maximum(turned.amax(-1, keepdim=True), -turned.amin(-1, keepdim=True), out=scale)
         values.copy_(turned.div_(scale.clamp_min_(_TINY).div_(largest)).round_())
-    return out.view(x.shape), scales.view(x.shape[:-1]).mul_(group_of(width) ** -0.5)
+    return out.view(x.shape), scales.view(x.shape[:-1]).mul_((hosts_group or group_of(width)) ** -0.5)
 
 
 @kernel(_finish_samples, Cuda("int8.cu", _finish_in_cuda))
@@ -202,6 +206,12 @@ def _rotated(rows: Tensor) -> Tensor:
     outer, inner = _hadamard(group_of(rows.shape[-1]) // 16, rows.device), _hadamard(16, rows.device)
     turned = (rows.reshape(-1, 16) @ inner).view(-1, len(outer), 16)
     return torch.bmm(outer.T.expand(len(turned), -1, -1), turned).view(rows.shape)
+
+
+def _rotated_as_a_host_does(rows: Tensor, group: int) -> Tensor:
+    regular = 1 - 2 * torch.eye(4, dtype=rows.dtype, device=rows.device).flip(0)
+    matrix = functools.reduce(torch.kron, [regular] * (group.bit_length() // 2), rows.new_ones(1, 1))
+    return (rows.reshape(-1, group) @ matrix).view(rows.shape)
 
 
 @functools.cache

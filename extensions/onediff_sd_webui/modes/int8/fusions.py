@@ -20,7 +20,7 @@ def fuse_around_matmuls(graph: fx.Graph) -> None:
 
 
 def _take_in_what_precedes(node: Any) -> None:
-    dtype, ((x,),), _, largest = node.args
+    dtype, ((x,),), _, *rounding = node.args
     if len(x.users) > 1 or len(spec(x).shape) > 3:
         return
     terms, after = _terms_of(x), None
@@ -32,7 +32,7 @@ def _take_in_what_precedes(node: Any) -> None:
         return
     for parts in ([_with_its_scaling(each) or each for each in terms], terms):
         if can_read_at(node, parts, after):
-            node.args = dtype, tuple(map(tuple, parts)), after, largest
+            node.args = dtype, tuple(map(tuple, parts)), after, *rounding
             return
 
 

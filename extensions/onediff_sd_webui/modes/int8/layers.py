@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from ...graph.nodes import LATENTS, calls, input_for, is_call, is_weight, spec
+from ...capture.vouched import ON_BYTES
+from ...graph.nodes import LATENTS, calls, input_for, is_call, is_weight, main_device, spec
 from ...kernels.cpp.launches import WEIGHT_FORMATS
 from ...kernels.declared.int8 import SMALLEST_GROUP, WIDEST_ON_A_GPU, group_of
 from ...kernels.registry import DTYPES
@@ -27,21 +28,34 @@ class Limits(NamedTuple):
 IN_CPP, ON_ONEDNN, ON_A_GPU = Limits(64, 256), Limits(512, 256), Limits(512, 1024)
 
 
+def is_on_a_card(graph: fx.Graph) -> bool:
+    return main_device(graph).type != "cpu"
+
+
 def layers_for_int8(graph: fx.Graph, op: str, limits: Limits) -> list[Any]:
     suitable = computed_from(graph, input_for(graph, LATENTS)) - shared_by_halves(graph)
     return [node for node in calls(graph, op) if node in suitable and is_large(node.args[0], node.args[1], limits)]
 
 
+def stored_in_int8(graph: fx.Graph) -> list[Any]:
+    """The calls of the host's own large int8 layers, in a recording. It rounds their input anyway, sensitive or not."""
+    layers: list[Any] = [node for node in graph.nodes if ON_BYTES in node.meta and is_on_a_card(graph)]
+    alike = (node for node in layers if spec(node).dtype == spec(node.args[1]).dtype)
+    return [node for node in alike if _repays(node.args[1], spec(node).shape[-1], ON_A_GPU)]
+
+
 def is_large(x: Any, weight: Any, limits: Limits) -> bool:
-    (*tokens, _), dtype, device = spec(x)
-    sides = spec(weight).shape
+    return _is_a_layers(weight) and _repays(x, spec(weight).shape[0], limits)
+
+
+def _repays(x: Any, outputs: int, limits: Limits) -> bool:
+    (*tokens, inputs), dtype, device = spec(x)
     return (
         dtype in DTYPES.values()
-        and _is_a_layers(weight)
-        and min(sides) >= limits.narrowest
+        and min(inputs, outputs) >= limits.narrowest
         and math.prod(tokens) >= limits.fewest_tokens
-        and group_of(sides[1]) >= SMALLEST_GROUP
-        and (device.type == "cpu" or (sides[1] <= WIDEST_ON_A_GPU and sides[0] % SMALLEST_GROUP == 0))
+        and group_of(inputs) >= SMALLEST_GROUP
+        and (device.type == "cpu" or (inputs <= WIDEST_ON_A_GPU and outputs % SMALLEST_GROUP == 0))
     )
 
 

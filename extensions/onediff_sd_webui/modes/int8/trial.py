@@ -12,6 +12,7 @@ from ...cache import machine
 from ...cache.about import About, Subject
 from ...cache.measurements import LEAST_GAIN, Measurements, Times
 from ...cache.store import make_key
+from ...capture.vouched import Int8Layer
 from ...engines import gpu_trials, trials
 from ...engines.diagnosis import EngineFailure, is_out_of_memory
 from ...engines.registry import AUTO, REPLAY
@@ -23,8 +24,9 @@ from ...kernels.cuda import cards, driver, nvrtc
 from ...kernels.cuda.launches import Cuda
 from ...kernels.declared.int8 import LARGEST_BYTE, ScaledTerm, int8_finish, int8_rows, native_int8_linear
 from ...kernels.declared.linear import native_linear
+from ...kernels.declared.tokens import NO_ACTIVATION, TANH_GELU, Norm, Term, joined_norms, joined_terms
+from ...kernels.int8_matmul import int8_matmul, largest_weight
 from ...kernels.registry import DTYPES, LOADED, Loaded
-from .matmul import int8_matmul, largest_weight
 
 WORKER = __name__
 _ABOUT = About(Subject(part="int8"), AUTO)
@@ -33,42 +35,66 @@ _LARGEST_ERROR = 0.05
 _Ways = dict[str, Callable[[], Tensor]]
 
 
-def refuse_without_gain(device: torch.device, dtype: torch.dtype, measurements: Measurements, engine: str) -> None:
-    """Raises Ineligible. While the times are doubtful, the user's wish stands."""
+def refuse_without_gain(
+    device: torch.device, dtype: torch.dtype, measurements: Measurements, engine: str, rival: Int8Layer | None = None
+) -> None:
+    """Raises Ineligible. While the times are doubtful, the user's wish stands. `rival` is a layer of the host's."""
     key = make_key("int8", machine.identity(device), str(dtype), engine)
     if device.type == "cpu":
-        times = _times_on_a_cpu(key, device, dtype, engine, measurements)
+        times = _times_here(key, functools.partial(_ways_on_a_cpu, device, dtype, engine), device, measurements)
     elif not cards.is_nvidia(device):
         raise Ineligible("it runs only on a CPU or an NVIDIA card")
     elif engine == REPLAY or not all(each.is_loaded(device, dtype) for each in (int8_rows, int8_finish)):
         raise Ineligible("on a card it needs the kernels of the engine native, which are not in use")
     else:
         times = measurements.recall(key) or measurements.keep(key, _ABOUT, _times_on_a_gpu(device, dtype))
+    if rival is not None:  # in this process, since the host chooses its own kernel. Ours have passed the worker.
+        ways = functools.partial(_feed_forwards, rival, device, dtype)
+        times = _times_here(make_key(key, str(rival.group)), ways, device, measurements)
     if times is not None and not _gains(times):
-        gain = times["torch"] / times["ours"]
-        raise Ineligible(f"it would gain nothing on this device (a layer runs at {gain:.2f}x)")
+        gain, against = times["torch"] / times["ours"], " of the host's own int8" if rival else ""
+        raise Ineligible(f"it would gain nothing on this device (a layer runs at {gain:.2f}x{against})")
 
 
 def _gains(times: Times) -> bool:
     return times["torch"] >= LEAST_GAIN * times["ours"]
 
 
-def _times_on_a_cpu(
-    key: str, device: torch.device, dtype: torch.dtype, engine: str, measurements: Measurements
-) -> Times | None:
+def _times_here(key: str, make: Callable[[], _Ways], device: torch.device, measurements: Measurements) -> Times | None:
     times = measurements.recall(key)
     if times is not None or measurements.is_in_doubt(key):
         return times
     try:
         with plain_torch():
-            ways = _ways_on_a_cpu(device, dtype, engine)
+            ways = make()
             if fault := trials.check(ways["ours"], ways["torch"](), _LARGEST_ERROR):
                 raise RuntimeError(fault)
             return measurements.take(key, _ABOUT, ways, device, _gains)
     except (RuntimeError, AttributeError) as error:
         if is_out_of_memory(error):
             raise
-        raise Ineligible(f"its kernels do not work on this processor ({str(error).splitlines()[0][:120]})") from None
+        where = "processor" if device.type == "cpu" else "card"
+        raise Ineligible(f"its kernels do not work on this {where} ({str(error).splitlines()[0][:120]})") from None
+
+
+def _feed_forwards(rival: Int8Layer, device: torch.device, dtype: torch.dtype) -> _Ways:
+    """With its norm, gate and residual, since only the fusions can gain on a checkpoint that is in int8 already."""
+    (x, weight), rounding = _operands(_ON_A_GPU, dtype, device), (LARGEST_BYTE, rival.group)
+    (up, up_scales), (down, down_scales) = (int8_rows(dtype, [[each]], None, *rounding) for each in (weight, weight.T))
+    x, gate, norm = x[None], x[0], Norm(None, 1e-6, True)[1:]
+
+    def ours() -> Any:
+        tokens, scales = int8_rows(dtype, [[x]], norm, *rounding)
+        wide = ScaledTerm(int8_matmul(tokens, up), TANH_GELU, None, None, scales, up_scales)
+        tokens, scales = int8_rows(dtype, [wide], None, *rounding)
+        return int8_finish(dtype, ScaledTerm(int8_matmul(tokens, down), NO_ACTIVATION, gate, x, scales, down_scales))
+
+    def theirs() -> Any:
+        wide = rival.hosts_linear(joined_norms([(x, *norm)], -1), up, up_scales, rival.group)
+        result = rival.hosts_linear(functional.gelu(wide, approximate="tanh"), down, down_scales, rival.group)
+        return joined_terms([Term(result, NO_ACTIVATION, gate, x)], -1)
+
+    return {"ours": ours, "torch": theirs}
 
 
 def _ways_on_a_cpu(device: torch.device, dtype: torch.dtype, engine: str) -> _Ways:

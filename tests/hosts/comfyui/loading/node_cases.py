@@ -67,6 +67,19 @@ def with_few_steps(name, load, engine, fewest_tokens=16, **inputs):
         return {**facts, **report_on(plain), "pins": card.pins if card else 0}
 
 
+def on_a_checkpoint_in_int8(name, load):
+    """As on a card, whose sums never overflow, and where the mode gains."""
+    int8 = "onediff_sd_webui.modes.int8"
+    with (
+        patch.multiple(f"{int8}.layers", is_on_a_card=bool, ON_A_GPU=Limits(16, 256)),
+        patch(f"{int8}.trial.refuse_without_gain"),
+        patch(
+            "onediff_sd_webui.kernels.int8_matmul._on_onednn", side_effect=lambda x, w: x.float() @ w.float().T
+        ) as matmul,
+    ):
+        return {**with_few_steps(name, load, "replay", preset="faster"), "matmuls": matmul.call_count}
+
+
 def beside_the_unknown(name, what):
     """Under dynamic VRAM, with a LoRA."""
     model, facts, SERVER.last_prompt_id = MODELS[name], {"calls": 0}, None

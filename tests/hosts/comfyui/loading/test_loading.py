@@ -224,8 +224,19 @@ def test_the_step_cache_alone_turns_no_other_mode_on(run):
     assert facts["error"] < limit_for("plain") and "Slightly changed" not in facts["text"]
 
 
+@needs_the_stand_in
+@on("flux", "wan")
+@pytest.mark.parametrize("load", ["int8+lora", "offloaded+int8+lora", "dynamic+int8+lora"])
+def test_on_a_card_faster_multiplies_by_the_weights_of_a_checkpoint_in_int8(run, load):
+    facts = run("node_cases.on_a_checkpoint_in_int8", load, needs=load)
+    assert "Slightly changed by int8." in facts["text"] and facts["matmuls"]
+    assert max(facts["error"], facts["error_swapped"]) < min(limit_for(load), facts["lora_effect"] / 3)
+    assert (facts["breaks"], facts["pins"], facts["compiles"]) == ([], 0, 0)
+    assert_warm(facts)
+
+
 @on("flux")
-def test_on_a_checkpoint_in_int8_the_mode_says_that_it_does_nothing(run):
+def test_on_a_cpu_and_a_checkpoint_in_int8_the_mode_says_that_it_does_nothing(run):
     facts = run("node_cases.with_few_steps", "int8+lora", "replay", 64, int8=True, needs="int8")
     assert "nt8 is off because the model's large layers are quantised already" in facts["text"]
 

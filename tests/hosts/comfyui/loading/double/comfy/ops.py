@@ -148,11 +148,10 @@ def mixed_precision_ops(quant_config, compute_dtype, full_precision_mm=False, di
             def forward(self, input):
                 model_management.throw_exception_if_processing_interrupted()
                 assert not input.requires_grad
-                rows = input.flatten(0, -2)
                 is_fast = hasattr(self, "layout_type") and not (self._full_precision_mm or self.weight_function)
-                if is_fast and "FP8" in self.layout_type:
-                    rows = QuantizedTensor.from_float(rows, self.layout_type)
+                in_fp8 = is_fast and "FP8" in self.layout_type
+                rows = QuantizedTensor.from_float(input.flatten(0, -2), self.layout_type) if in_fp8 else input
                 result = _with_weights(self, input, lambda *both: functional.linear(rows, *both), want_requant=is_fast)
-                return result.unflatten(0, input.shape[:-1])
+                return result.unflatten(0, input.shape[:-1]) if in_fp8 else result
 
     return MixedPrecisionOps
