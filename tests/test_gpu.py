@@ -5,6 +5,7 @@ import copy
 import ctypes
 import gc
 import os
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -22,6 +23,7 @@ from onediff_sd_webui.engines.oneflow import remote as oneflow
 from onediff_sd_webui.engines.registry import ENGINES
 from onediff_sd_webui.engines.replay import cuda_graphs
 from onediff_sd_webui.engines.replay.cuda_device import CudaDevice
+from onediff_sd_webui.hosts.comfyui.int8_weights import int8_layer
 from onediff_sd_webui.hosts.python.host import PythonHost
 from onediff_sd_webui.kernels.cuda import cards, driver, nvrtc
 from onediff_sd_webui.kernels.cuda.launches import Cuda
@@ -183,6 +185,17 @@ class TestInt8:
                 assert 1e-3 < error(by_graph(compiled, x), eager(x)) < 0.04
                 merge_a_lora(eager)
         assert (moved.compiles, moved.captures, report_of(compiled).modes) == (1, 1, {"int8": True})
+
+    def test_on_a_checkpoint_in_int8_it_gives_comfy_kitchens_result(self, dtype, monkeypatch, cache_dir):
+        quantised = pytest.importorskip("comfy_kitchen.tensor").QuantizedTensor
+        monkeypatch.setattr(int8_trial, "LEAST_GAIN", 0)
+        x, measurements = torch.randn(4, 256).to(CARD, getattr(torch, dtype)), Graphs(cache_dir).measurements
+        by_graph(od.compile(torch.nn.LayerNorm(256).to(x), backend="native"), x)  # which loads the kernels
+        weight = quantised.from_float(x, "TensorWiseINT8Layout", per_channel=True, convrot=True)
+        rival = int8_layer(SimpleNamespace(in_features=256, weight=weight, bias=None))
+        int8_trial.refuse_without_gain(x.device, x.dtype, measurements, "native", rival)
+        assert len(measurements.kept) == 2
+        print(measurements.kept)
 
 
 class TestAttention:

@@ -211,14 +211,14 @@ def test_an_interrupt_leaves_nothing_behind(comfyui):
 
 def test_unloading_frees_all_that_is_held(comfyui):
     assert comfyui.run(sd15()(onediff(engine="replay"))).status["held_bytes"] > 0
-    comfyui.client.post("/free", json={"unload_models": True}).raise_for_status()
-    eventually(lambda: comfyui.status()["held_bytes"] == 0)
 
-    def is_all_freed():
-        comfyui.client.post("/free", json={"free_memory": True})  # ComfyUI misses one that comes while it is busy
-        return comfyui.client.get("/probe/models").json() == 0
+    def after(flag):
+        """Asked each time, since ComfyUI misses a request that comes while it collects garbage."""
+        comfyui.client.post("/free", json={flag: True}).raise_for_status()
+        return comfyui
 
-    eventually(is_all_freed)
+    eventually(lambda: after("unload_models").status()["held_bytes"] == 0)
+    eventually(lambda: after("free_memory").client.get("/probe/models").json() == 0)
 
 
 def test_the_originals_int8_loader_prompt_node_and_difference(comfyui):
