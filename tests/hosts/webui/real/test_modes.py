@@ -105,6 +105,5 @@ def test_int8_reaches_weights_that_are_stored_in_fp8_and_offloaded(launch):
         assert (swapped.counted["compiles"], swapped.calls[1], swapped.status["held_bytes"]) == (0, 0, 0)
         eager = webui.eager(**lora)
         assert swapped.latent_error(eager) < first.latent_error(eager) / 4
-        exact = webui.compiled(**lora)  # with fp8 eager rounds to bf16, which is not int8's error
-        print("ERRORS", swapped.latent_error(eager), exact.latent_error(eager), swapped.latent_error(exact))
-        assert swapped.latent_error(exact) < 0.05
+        # With fp8 all sides compute in bf16, whose rounding alone moves these latents by about 5%.
+        assert swapped.latent_error(eager) < 1.5 * webui.compiled(**lora).latent_error(eager)
