@@ -39,7 +39,7 @@ def layers_for_int8(graph: fx.Graph, op: str, limits: Limits) -> list[Any]:
 
 def stored_in_int8(graph: fx.Graph) -> list[Any]:
     """The calls of the host's own large int8 layers, in a recording. It rounds their input anyway, sensitive or not."""
-    layers: list[Any] = [node for node in graph.nodes if ON_BYTES in node.meta and is_on_a_card(graph)]
+    layers: list[Any] = [node for node in graph.nodes if ON_BYTES in node.meta] if is_on_a_card(graph) else []
     alike = (node for node in layers if spec(node).dtype == spec(node.args[1]).dtype)
     return [node for node in alike if _repays(node.args[1], spec(node).shape[-1], ON_A_GPU)]
 

@@ -42,7 +42,8 @@ def use_int8(graph: fx.Graph, stored: Mapping[int, tuple[Int8Layer, int]] = {}) 
 
 def _on_the_hosts_weight(layer: Any, int8: Int8Layer, multiply: int, rounded: dict[Any, Any]) -> None:
     graph, x, (shape, dtype, device) = layer.graph, layer.args[1], spec(layer)
-    results = Spec(shape, sums_dtype(device), device), *(Spec(shape[-1:], x, device) for x in (torch.float32, dtype))
+    width = shape[-1:]
+    results = Spec(shape, sums_dtype(device), device), Spec(width, torch.float32, device), Spec(width, dtype, device)
     with graph.inserting_before(layer):
         rounded[x, int8.group] = rounded.get((x, int8.group)) or _rounded(x, dtype, LARGEST_BYTE, int8.group)
         tokens, token_scales = rounded[x, int8.group]
