@@ -174,6 +174,20 @@ def test_it_stays_off_and_says_why_once(backend, owner, name, value, cause, monk
     assert notice.startswith(f"int8 is off because {cause}") and report_of(unet).modes == {}
 
 
+@pytest.mark.native
+def test_a_wrong_result_on_the_only_engine_that_can_run_it_is_named_as_the_cause(monkeypatch):
+    def as_on_a_card(_device, _dtype, _measurements, engine, rival):
+        if engine == "replay":
+            raise Ineligible("it needs native")
+
+    monkeypatch.setattr(int8_trial, "refuse_without_gain", as_on_a_card)
+    monkeypatch.setattr(mode, "TOLERANCE", 1e-5)
+    net = od.compile(nn.Sequential(nn.Linear(256, 256)), backend="native", options=INT8)
+    by_engine("native", net, torch.randn(64, 256))
+    (notice,) = report_of(net).notices.values()
+    assert notice.startswith("int8 is off because its graph's result differed from eager's")
+
+
 def test_a_restart_times_nothing_and_gives_the_same_bits(monkeypatch, caplog):
     unet, given = wide_unet(), inputs()
     first = by_graph(od.compile(unet, options=INT8), *given)

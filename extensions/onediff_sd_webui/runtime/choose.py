@@ -14,7 +14,7 @@ from ..engines.diagnosis import Finding, WorkerLost, finding_for, is_out_of_memo
 from ..engines.registry import AUTO, ENGINES, REPLAY
 from .executable import Executable, Verified
 from .job import Job
-from .refusals import ModeDeclined, NotFinite
+from .refusals import Inexact, ModeDeclined, NotFinite
 
 
 class Choice:
@@ -31,6 +31,7 @@ class Choice:
         self._awaited: Build | None = None
         self._obstacle: Finding | None = None
         self._notice: str | None = None
+        self._inexactness = ""
 
     def make(self) -> Verified:
         """Raises Ineligible where eager should answer."""
@@ -110,6 +111,10 @@ class Choice:
                 if engine.is_slow or not engine.why_not(self._task):
                     self._prepared[engine.name] = self._prepare(engine)
             except Exception as error:
+                if isinstance(error, Inexact):
+                    self._inexactness = str(error)
+                elif isinstance(error, ModeDeclined) and self._inexactness:  # which is why this engine was asked
+                    raise Inexact(self._inexactness) from None
                 if engine.name == REPLAY or is_out_of_memory(error) or isinstance(error, (NotFinite, ModeDeclined)):
                     raise
                 if not (engine.is_slow and isinstance(error, WorkerLost)):  # which is built again

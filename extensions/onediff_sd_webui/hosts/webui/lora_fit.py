@@ -4,11 +4,14 @@ import functools
 import os
 import re
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import safetensors
 from torch import nn
 
 _Sides = tuple[int, int]  # outputs and inputs
+_Layout = tuple[set[int], dict[str, _Sides]]  # a UNet's prompt widths, and its layers by their names in a LoRA
+_LAYOUTS = WeakKeyDictionary[nn.Module, _Layout]()  # kept, since the panel asks while the steps run
 _IN_A_UNET = re.compile(r"(input|output|middle|down|up|mid)_block")
 _IN_A_TRANSFORMER = re.compile(r"(double|single|joint|transformer)_blocks")
 _READS_THE_PROMPT = re.compile(r"attn2[._](processor\.)?to_k[._](lora_down|lora_A|lora\.down|hada_w1_b)")
@@ -31,10 +34,9 @@ def is_misfit(file: str, denoiser: nn.Module) -> bool:
         return False
     if not hasattr(denoiser, "input_blocks"):
         return made.for_a_unet
-    keys = (layer for name, layer in denoiser.named_modules() if name.endswith("attn2.to_k"))
-    if made.for_a_transformer or not made.prompt_widths <= {layer.in_features for layer in keys}:
+    prompt_widths, own = _LAYOUTS.get(denoiser) or _LAYOUTS.setdefault(denoiser, _layout_of(denoiser))
+    if made.for_a_transformer or not made.prompt_widths <= prompt_widths:
         return True
-    own = {path.replace(".", "_"): sides for path, layer in denoiser.named_modules() if (sides := _sides_of(layer))}
     any_sides = set(own.values())
     return not all(
         own.get(path[1]) == sides if (path := _BY_ITS_PATH.fullmatch(name)) else sides in any_sides
@@ -48,6 +50,12 @@ def is_damaged(file: str) -> bool:
     except (OSError, safetensors.SafetensorError):
         return file.lower().endswith(".safetensors")
     return False
+
+
+def _layout_of(unet: nn.Module) -> _Layout:
+    layers = dict(unet.named_modules())
+    prompt_widths = {layer.in_features for path, layer in layers.items() if path.endswith("attn2.to_k")}
+    return prompt_widths, {path.replace(".", "_"): sides for path, each in layers.items() if (sides := _sides_of(each))}
 
 
 def _sides_of(layer: nn.Module) -> _Sides | None:

@@ -209,9 +209,13 @@ def _rotated(rows: Tensor) -> Tensor:
 
 
 def _rotated_as_a_host_does(rows: Tensor, group: int) -> Tensor:
-    regular = 1 - 2 * torch.eye(4, dtype=rows.dtype, device=rows.device).flip(0)
-    matrix = functools.reduce(torch.kron, [regular] * (group.bit_length() // 2), rows.new_ones(1, 1))
-    return (rows.reshape(-1, group) @ matrix).view(rows.shape)
+    return (rows.reshape(-1, group) @ _regular_hadamard(group, rows.device)).view(rows.shape)
+
+
+@functools.cache
+def _regular_hadamard(size: int, device: torch.device) -> Tensor:
+    smallest = 1 - 2 * torch.eye(4, dtype=torch.float32, device=device).flip(0)
+    return functools.reduce(torch.kron, [smallest] * (size.bit_length() // 2), smallest.new_ones(1, 1))
 
 
 @functools.cache
