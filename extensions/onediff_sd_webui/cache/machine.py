@@ -1,4 +1,9 @@
-"""What a cache entry depends on, beside its graph: the software, and for kernels and times, the machine."""
+"""What a cache entry depends on, beside its graph: the software, and for kernels and times, the machine.
+
+Every key holds the software. A graph's adds the format, the recording, the engine, whether it is a block, its modes,
+attention and layout, and whether oneDNN is present. Those of kernels add Triton's and libc's versions and the machine.
+Those of times add the machine and what was timed; a memo's, the machine, the model's class, its inputs and autocast.
+"""
 
 import contextlib
 import functools

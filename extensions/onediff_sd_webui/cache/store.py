@@ -2,6 +2,14 @@
 
 An entry is four lines: the format, a checksum, a description and the body. The checksum covers the key too, so that
 a file which was renamed cannot answer for another computation.
+
+It is written as a .partial file under a .lock, then renamed. Its modification time is its last use. Its body is a graph
+or one of these:
+
+Kernels   a CPU's `library`, or a GPU's `images` by dtype and each kernel's `verdicts`
+inductor  the graph, its strides, and the kernels with their wrappers
+auto      each contender's best time, in seconds
+memo      three objects: the results' layouts, the numbers that changed, and the digests of verified entries
 """
 
 from __future__ import annotations

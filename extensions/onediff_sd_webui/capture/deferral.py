@@ -2,6 +2,8 @@
 
 Such a call is only logged, and gives a lazy tensor: one with the right layout and no values. Before anything can read
 a value, the log is run and the lazy tensors are filled. If a cached graph fills them first, it is never run.
+
+The log always runs with xformers, with layers that call the host, and with --upcast-sampling or manual casting.
 """
 
 import hashlib

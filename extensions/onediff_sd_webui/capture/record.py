@@ -1,4 +1,10 @@
-"""Records one call as a graph, or as several pieces. A refusal never disturbs the call: it only ends the recording."""
+"""Records one call as a graph, or as several pieces. A refusal never disturbs the call: it only ends the recording.
+
+A TorchFunctionMode writes each torch call into a torch.fx.Graph, and a TorchDispatchMode catches those that bypass it.
+The graph holds no weights and no names, so equal blocks have equal graphs. Autocast becomes explicit casts, inferred
+from each result's dtype. An in-place write becomes a pure op, and a changed input is copied back afterwards, so a graph
+can fail without changing its caller's tensors.
+"""
 
 import contextlib
 import functools

@@ -1,4 +1,8 @@
-"""Layers whose weights are packed or kept elsewhere, and the calls of the host's by which a graph reaches them."""
+"""Layers whose weights are packed or kept elsewhere, and the calls of the host's by which a graph reaches them.
+
+Passes never merge, move up or drop such a call, and a fetched weight is released even after an error or a Cancel.
+Weights on the CPU with inputs on a GPU need the host's word, since a graph would upload them all at once.
+"""
 
 import enum
 from collections.abc import Callable

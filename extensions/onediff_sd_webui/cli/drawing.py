@@ -18,16 +18,19 @@ _FLAG_OF = {
 def add_flags(parser: argparse.ArgumentParser, usual_model: str | None = None) -> None:
     add = parser.add_argument
     model_help = "a safetensors checkpoint, a diffusers folder or a name on the Hugging Face hub"
+    if usual_model:
+        model_help += "; or small-flow, a transformer that is trained first. By default %(default)s."
     add("--model", required=usual_model is None, default=usual_model, metavar="PATH_OR_HUB_ID", help=model_help)
     add("--config", metavar="FOLDER_OR_HUB_ID", help="a checkpoint file's configs; by default diffusers downloads them")
     add("--prompt")
     add("--negative-prompt")
-    add("--lora", type=kinds.lora, action="append", default=[], metavar="FILE:WEIGHT", help="may be given again")
-    add("--steps", type=kinds.multiple_of(1), default=20)
-    add("--guidance", type=float, dest="guidance_scale", metavar="SCALE")
-    add("--width", type=kinds.multiple_of(8))
-    add("--height", type=kinds.multiple_of(8))
-    add("--backend", choices=ENGINES.choices, default=AUTO)
+    lora_help = "the weight is 1 if left out; may be given again"
+    add("--lora", type=kinds.lora, action="append", default=[], metavar="FILE:WEIGHT", help=lora_help)
+    add("--steps", type=kinds.multiple_of(1), default=20, help="by default %(default)s")
+    add("--guidance", type=float, dest="guidance_scale", metavar="SCALE", help="by default the pipeline's")
+    add("--width", type=kinds.multiple_of(8), help="by default the pipeline's")
+    add("--height", type=kinds.multiple_of(8), help="by default the pipeline's")
+    add("--backend", choices=ENGINES.choices, default=AUTO, help="by default %(default)s")
     add("--device", type=kinds.device, help="cpu (fp32), cuda or cuda:N (fp16); by default the first GPU, if any")
 
 

@@ -53,25 +53,26 @@ def _parser() -> argparse.ArgumentParser:
 
     generate = commands.add_parser("generate", help="make one image from a checkpoint, without a WebUI")
     drawing.add_flags(generate)
-    generate.add_argument("--seed", type=kinds.seed, default=0)
+    generate.add_argument("--seed", type=kinds.seed, default=0, help="by default %(default)s")
     for name, mode in MODES.items():
         how: Any = {"action": "store_true"} if mode.is_switch else {"choices": mode.levels, "default": mode.levels[0]}
-        generate.add_argument(f"--{name.replace('_', '-')}", **how, help="approximate")
-    generate.add_argument("--output", type=kinds.picture_file, default="image.png", metavar="FILE")
+        generate.add_argument(f"--{name.replace('_', '-')}", **how, help="approximate, and off by default")
+    output = "by default %(default)s; it is replaced"
+    generate.add_argument("--output", type=kinds.picture_file, default="image.png", metavar="FILE", help=output)
     generate.set_defaults(run=_draw)
 
     quality = commands.add_parser("quality", help="measure what the approximate modes do to a model's pictures")
     drawing.add_flags(quality, usual_model=TRAINED_MODEL)
-    quality.add_argument("--seeds", type=kinds.multiple_of(1), default=64, help="how many")
+    quality.add_argument("--seeds", type=kinds.multiple_of(1), default=64, help="how many; by default %(default)s")
     quality.add_argument("--ancestral", action="store_true", help="sample with Euler a")
-    quality.add_argument("--sheet", type=kinds.picture_file, metavar="FILE", help="write a contact sheet")
+    quality.add_argument("--sheet", type=kinds.picture_file, metavar="FILE", help="write a sheet of the first twelve")
     quality.add_argument("--json", action="store_true", help="print the figures as JSON")
     quality.set_defaults(run=_draw)
 
     bench = commands.add_parser("bench", help="race the engines against eager and other compilers")
     bench.add_argument("--device", type=kinds.device, default="cpu", help="cpu (fp32, the default) or cuda (fp16)")
     bench.add_argument("--builds", action="store_true", help="time Inductor's builds against torch.compile instead")
-    bench.add_argument("--json", action="store_true", help="print the figures as JSON")
+    bench.add_argument("--json", action="store_true", help="print the figures as JSON, with each race under works")
     benchmark.add_flags(bench)
     bench.set_defaults(run=_bench)
 

@@ -1,4 +1,7 @@
-"""Makes inputs of the numbers that change between recordings, so that a slider's every value has the same graph."""
+"""Makes inputs of the numbers that change between recordings, so that a slider's every value has the same graph.
+
+That works where only pointwise ops and fills use the number. Each new value is still recorded.
+"""
 
 import hashlib
 from typing import Any

@@ -1,4 +1,8 @@
-"""A graph as JSON. The text holds no weights and no names, and can call nothing outside the op table."""
+"""A graph as JSON. The text holds no weights and no names, and can call nothing outside the op table.
+
+Each node is [op, [shape, dtype, device], args, kwargs]. A placeholder's op is input, latents, timestep, prompt or
+weight. No op can reach a file, a process or the network.
+"""
 
 import itertools
 import json

@@ -1,6 +1,7 @@
 """Lets cond and uncond share all that comes before the text is first read, whenever their latents are equal.
 
-The graph gets both ways, and `either` chooses between them on each call.
+The graph gets both ways, and `either` chooses between them on each call. SDXL gains nothing, because its pooled text
+reaches the first block.
 """
 
 from typing import Any

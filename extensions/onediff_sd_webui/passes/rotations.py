@@ -1,4 +1,4 @@
-"""Recognises a rotary embedding of neighbouring pairs, however a model spells it."""
+"""Recognises a rotary embedding of neighbouring pairs, however a model spells it. One of halves is not fused."""
 
 import math
 from typing import Any

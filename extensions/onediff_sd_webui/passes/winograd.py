@@ -1,4 +1,7 @@
-"""Runs wide 3x3 convolutions by Winograd's method, in fp32 on a CPU."""
+"""Runs wide 3x3 convolutions by Winograd's method, in fp32 on a CPU.
+
+F(4x4, 3x3) leaves a quarter of the multiplications. The transformed weights are four times the original's size.
+"""
 
 from torch import fx
 

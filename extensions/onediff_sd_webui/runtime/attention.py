@@ -1,4 +1,8 @@
-"""Chooses how each attention runs. On an NVIDIA card the ways race, once for each shape; elsewhere the host's stays."""
+"""Chooses how each attention runs. On an NVIDIA card the ways race, once for each shape; elsewhere the host's stays.
+
+Masked, causal and grouped-query attention stay on torch's own choice, in the `sdpa_kernel` order of the recording.
+With "Upcast cross attention layer to float32", fused kernels still get half precision: their softmax is in fp32 anyway.
+"""
 
 import functools
 import math

@@ -1,4 +1,8 @@
-"""Which parts of a model are regions of their own."""
+"""Which parts of a model are regions of their own.
+
+A single linear layer, convolution or ungated feed-forward has nothing to fuse. It gets a graph only on a CPU or for a
+mode that rewrites it.
+"""
 
 import inspect
 import re

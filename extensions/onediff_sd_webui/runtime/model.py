@@ -1,4 +1,8 @@
-"""A model as nested regions: the whole of it, and its blocks, and the layers of whichever of those is divided."""
+"""A model as nested regions: the whole of it, and its blocks, and the layers of whichever of those is divided.
+
+A Job owns settings and a report, a CompiledModel owns graphs and derived weights, and a Graphs owns a cache folder.
+Only the registries, the counters and the kernels' libraries and scratch memory are global.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Finds the route for a call of a region, and records one where there is none."""
+"""Finds the route for a call of a region, and records one where there is none.
+
+A kind of call is its inputs' shapes, strides, dtypes and devices, its other arguments, autocast, the gradient mode and
+a token from the host. Weights' values are no part of it, since each call reads them afresh. A change that the guards
+see drops all routes, and a region that changes on every call runs eagerly until it has stayed the same for two calls.
+"""
 
 from collections.abc import Callable
 from types import FrameType

@@ -1,4 +1,7 @@
-"""Answers a call from graphs: one piece, or several with a graph break after each but the last."""
+"""Answers a call from graphs: one piece, or several with a graph break after each but the last.
+
+An unfamiliar result of a break is recorded as a new branch, until eight branches have never been reused.
+"""
 
 from __future__ import annotations
 

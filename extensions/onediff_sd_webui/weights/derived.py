@@ -1,4 +1,7 @@
-"""Owns the values that passes derive from weights, or from weights and a prompt: fresh, and within a budget."""
+"""Owns the values that passes derive from weights, or from weights and a prompt: fresh, and within a budget.
+
+A stale value is refreshed in place, so CUDA graphs stay valid. One that exceeds its budget is computed on each call.
+"""
 
 import threading
 import weakref

@@ -24,29 +24,35 @@ from .plan import (
     usual_plan,
 )
 
+_WORKS = "%(choices)s; by default all. Flux gets as many blocks as fit in a quarter of the memory."
+_CONTENDERS = f"%(choices)s. By default, on a CPU: {', '.join(usual_contenders('cpu'))}. A step cache needs image."
+_GPU_PLAN = """instead, count a step's work on a chip such as sm_86, with no GPU. Takes --work, --size and --contenders
+int8. Its JSON has launches and bytes under eager, eager_without_autocast and native."""
+_OVERHEAD = """instead, time only the Python of a step: on the C++ kernels, or as on a GPU with a stub driver and no
+CUDA graph. Takes --work and --rounds (10), and needs diffusers 0.33. Its JSON's steps have work, setup, seconds,
+eager_seconds, ratio, first_three_steps_seconds, relative_error, graph_calls and eager_calls; stub adds
+launch_microseconds."""
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--headline", action="store_true", help="only the SD1.5 step against the fastest peer, in about ten minutes")
-    add("--work", nargs="+", choices=list(PARTS_OF_WORK), help="what to time; by default all")
-    add("--contenders", nargs="+", choices=CONTENDERS, help="who races")
-    add("--against", choices=BASELINES, help="the baseline, and the engine under the approximate modes")
-    add("--dtype", choices=list(DTYPES), help="by default fp32 on a CPU and fp16 on a GPU")
-    add("--size", nargs="+", type=multiple_of(64), metavar="PIXELS", help="the image's side, or several")
-    add("--rounds", type=multiple_of(1), help="timed turns for each contender")
-    add("--steps", type=multiple_of(1), help="in a whole image")
-    add("--checkpoint", metavar="FILE", help="an SD1 or SDXL safetensors file, instead of seeded weights")
-    add("--patience", type=multiple_of(1), metavar="SECONDS", help="after which a contender's start is given up")
+    add("--work", nargs="+", choices=list(PARTS_OF_WORK), metavar="WORK", help=_WORKS)
+    add("--contenders", nargs="+", choices=CONTENDERS, metavar="NAME", help=_CONTENDERS)
+    add("--against", choices=BASELINES, help="the baseline (eager), and the engine under the approximate modes")
+    add("--dtype", choices=list(DTYPES), help="by default fp32 on a CPU; on a GPU fp16, or bf16 for Flux")
+    sides = "the image's side, or several; by default 512, or 1024 for SDXL and Flux on a GPU"
+    add("--size", nargs="+", type=multiple_of(64), metavar="PIXELS", help=sides)
+    add("--rounds", type=multiple_of(1), help="timed turns for each contender: 3; on a GPU 30, or 5 for images")
+    add("--steps", type=multiple_of(1), help="in a whole image: 4, or on a GPU 20")
+    checkpoint = "an SD1 or SDXL safetensors file with a VAE, instead of seeded weights; needs diffusers 0.28"
+    add("--checkpoint", metavar="FILE", help=checkpoint)
+    patience = f"after which a contender's start is given up: {RacePlan.patience}"
+    add("--patience", type=multiple_of(1), metavar="SECONDS", help=patience)
     add("--no-swap", dest="swaps", action="store_false", help="do not time a LoRA swap")
     add("--no-restart", dest="restarts", action="store_false", help="do not time a warm start")
-    add("--gpu-plan", type=chip, metavar="CHIP", help="count a step's work on a chip such as sm_86, with no GPU")
-    add(
-        "--overhead",
-        nargs="?",
-        const="cpu",
-        choices=("cpu", "stub"),
-        help="time only the Python of a step: on the C++ kernels, or as on a GPU with a stub driver",
-    )
+    add("--gpu-plan", type=chip, metavar="CHIP", help=_GPU_PLAN)
+    add("--overhead", nargs="?", const="cpu", choices=("cpu", "stub"), help=_OVERHEAD)
     add("--narrow", action="store_true", help="tiny models, to try the command itself")
     add("--chart", type=Path, metavar="FILE", help="write the chart as SVG too")
 

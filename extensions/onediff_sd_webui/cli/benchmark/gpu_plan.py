@@ -1,4 +1,11 @@
-"""`bench --gpu-plan`: compiles the kernels for a chip, and counts the work of a step there. It needs no GPU."""
+"""`bench --gpu-plan`: compiles the kernels for a chip, and counts the work of a step there. It needs no GPU.
+
+The models are diffusers' at full size: Flux in bf16, and the others in fp16. Eager is given fused attention. Flux is
+counted only without autocast, so it has the same figures for both. `native` is counted with channels-last, on the graph
+that was recorded under autocast; without autocast its counts differ by under 3%. As in the middle of a WebUI job, the
+text's keys are kept, and cond and uncond share what they can. The few small launches that check the prompt and the
+latents are not counted.
+"""
 
 import argparse
 import functools

@@ -135,7 +135,7 @@ class Lane:
                 mode, options[mode.name] = MODES[self._name]
             compile(part.model, backend=self._engine, options=options)
             if self._plan.on_gpu and self._engine in (AUTO, "native"):  # as the WebUI lets it, and as the peers get
-                part.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+                part.to(memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
         elif self._name != EAGER:
             return peers.torch_compile(self._name, part, self._plan.on_gpu)
         return part

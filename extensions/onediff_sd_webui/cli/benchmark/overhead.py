@@ -1,6 +1,7 @@
 """`bench --overhead`: the Python that a step costs, which is what bounds a fast GPU.
 
-The models have their full depth, but are too narrow for arithmetic to count.
+The models have their full depth, but are too narrow for arithmetic to count. The exit status is 1 if no graph ran, or
+a result differs from eager's by 1e-4.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""Other compilers, each at its best settings for the precision asked for."""
+"""Other compilers, each at its best settings for the precision asked for.
+
+`compile` is torch.compile as it comes. `compile-frozen` adds Inductor's freezing, and `compile-tuned` max-autotune as
+well. On a GPU all use max-autotune and channels-last.
+"""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -19,7 +23,7 @@ def torch_compile(name: str, part: nn.Module, on_gpu: bool) -> Runner:
 
     config.freezing = name != COMPILE
     if on_gpu:
-        part.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        part.to(memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
     return torch.compile(part, mode="max-autotune" if on_gpu or name == TUNED else None, dynamic=False)
 
 

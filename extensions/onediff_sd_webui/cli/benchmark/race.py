@@ -1,4 +1,9 @@
-"""Runs one work. Contenders that do not fit in memory together race in heats, each of which has the baseline."""
+"""Runs one work. Contenders that do not fit in memory together race in heats, each of which has the baseline.
+
+Latents and timestep are new on each call, and equal for cond and uncond. The prompt stays, as in sampling. A first
+result includes any export and build, and for our engines the eager call that verifies them. A warm start is the same in
+a new process, with the caches kept. A LoRA swap is one call after a merge, less the median call, so it can be negative.
+"""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,7 @@
-"""Fuses the work between a GPU's matmuls, and keeps its images channels-last unless that layout loses."""
+"""Fuses the work between a GPU's matmuls, and keeps its images channels-last unless that layout loses.
+
+Only `native` can keep that layout, since torch's GroupNorm undoes it.
+"""
 
 import math
 from collections.abc import Callable, Collection
