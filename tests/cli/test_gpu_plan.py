@@ -11,8 +11,8 @@ from onediff_sd_webui.cli.main import main
 from onediff_sd_webui.kernels.cuda import libraries, nvrtc
 
 
-@pytest.mark.parametrize("work", ["sd15", "sdxl", "flux"])
-def test_native_launches_and_moves_a_share_of_what_each_baseline_does(work, capsys, monkeypatch):
+@pytest.mark.parametrize(("work", "most_launches"), [("sd15", 495), ("sdxl", 1145), ("flux", 1281)])
+def test_native_launches_and_moves_a_share_of_what_each_baseline_does(work, most_launches, capsys, monkeypatch):
     if work == "flux":
         pytest.importorskip("diffusers.hooks")
     if not libraries.files_of("nvrtc", libraries.cuda_major()):
@@ -21,11 +21,18 @@ def test_native_launches_and_moves_a_share_of_what_each_baseline_does(work, caps
     assert main(["bench", "--gpu-plan", "sm_86", "--work", work, "--json"]) == 0
     figures = json.loads(capsys.readouterr().out)
     eager, native = figures["eager"], figures["native"]
-    assert 0.2 < native["launches"] / eager["launches"] <= 0.5 and 0.2 < native["bytes"] / eager["bytes"] <= 0.4
+    assert 0.2 * eager["launches"] < native["launches"] <= most_launches
+    assert native["launches"] / eager["launches"] <= (0.53 if work == "flux" else 0.5)  # of diffusers 0.44's Flux
+    assert 0.2 < native["bytes"] / eager["bytes"] <= 0.4
     lean = figures["eager_without_autocast"]
     assert all(native[each] / eager[each] <= native[each] / lean[each] <= 0.65 for each in ("launches", "bytes"))
     assert (lean == eager) is (work == "flux")  # which never runs under autocast
     assert all(size > 10_000 for size in figures["kernels"]["cubin_bytes"].values())
+
+
+def test_a_question_about_dtypes_is_no_launch():
+    x = torch.empty(4, device="meta")
+    assert gpu_plan._counted(lambda: x.to(torch.promote_types(x.dtype, torch.float16)) + 1)["launches"] == 1
 
 
 def test_int8_adds_its_launches_and_the_weights_that_it_reads():

@@ -57,7 +57,7 @@ class Counter(TorchDispatchMode):
             self._add(args[0]), self._add(), self._add(args[:3], result)  # type: ignore[func-returns-value]
         elif name in ("div", "mul") and not isinstance(args[1], Tensor) and args[1] == 1:
             pass  # diffusers has these, and the WebUI's UNet does not
-        elif not func.is_view and name not in _WITHOUT_A_KERNEL:
+        elif not func.is_view and name not in _WITHOUT_A_KERNEL and list(tensors_in((args, result))):
             self._add(args[name == "copy_" :], result)
         return result
 
