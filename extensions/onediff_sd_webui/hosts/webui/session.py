@@ -1,4 +1,7 @@
-"""Decides which of the WebUI's jobs are compiled, and leaves the models untouched at all other times."""
+"""Decides which of the WebUI's jobs are compiled, and leaves the models untouched at all other times.
+
+It wraps `process_images_inner` and `unload_model_weights`, because no callback marks a failed job or an unloading.
+"""
 
 import contextlib
 import dataclasses
