@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 from onediff_sd_webui.cache import measurements
 from onediff_sd_webui.engines.native import engine as native
+from onediff_sd_webui.modes.int8 import trial as int8_trial
 from onediff_sd_webui.runtime import hearing, job, rehearsal
 from onediff_sd_webui.runtime.executable import Executable
 
@@ -56,6 +57,7 @@ def at_any_size():
 
 @functools.cache
 def let_onediff_win():
-    """From now on."""
+    """From now on. So does int8, which loses on a processor with bf16 instructions if the model is in bf16."""
+    int8_trial.LEAST_GAIN = 0
     (for_good := losing()).__enter__()
     return for_good

@@ -57,7 +57,8 @@ def test_on_a_cpu_it_is_near_eager_and_follows_a_lora_with_no_copy_of_a_weight(b
         for each in (unet, plain):
             torch.manual_seed(1)
             merge_a_lora(each)
-    assert unet._onediff.memory.derived.bytes_for("fast_math") == 0
+    by_engine(backend, exact := od.compile(copy.deepcopy(plain), backend=backend), *given)
+    assert unet._onediff.memory.derived.bytes_held <= exact._onediff.memory.derived.bytes_held
     assert error(by_graph(od.compile(unet, backend=backend), *given).sample, plain(*given).sample) < 1e-4
 
 

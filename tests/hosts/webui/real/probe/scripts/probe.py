@@ -6,6 +6,7 @@ import ctypes
 import functools
 import gc
 import importlib
+import importlib.util
 import inspect
 import sys
 from types import SimpleNamespace
@@ -17,11 +18,13 @@ import psutil
 import torch
 from modules import devices, script_callbacks, scripts, shared
 
-import handicaps
+if importlib.util.find_spec("onediff_sd_webui"):  # one test starts without it, and then installs it
+    import handicaps
+
+    handicaps.let_onediff_win()
 
 latest = {"latents": torch.zeros(0), "p": SimpleNamespace(comments={}), "wish": "", "attended": set(), "turned": 0}
 until_the_next_job = contextlib.ExitStack()
-handicaps.let_onediff_win()
 
 
 def unet():
