@@ -21,6 +21,7 @@ import transformer_pipelines
 from arithmetic import outside_graphs
 from helpers import counting, error, restart, seed_parameters
 from onediff_sd_webui.capture.collectives import collectives_so_far
+from onediff_sd_webui.modes.step_cache.mode import PACES
 from onediff_sd_webui.runtime.executable import Executable
 from onediff_sd_webui.runtime.model import CompiledModel
 
@@ -118,6 +119,7 @@ def step_cache(case):
         pipe, arguments = transformer_pipelines.flux(transformer_pipelines.flux_transformer(single=3))
         meet = {"callback_on_step_end": lambda *_: distributed.barrier() or {}} if case == "each step" else {}
         draw = functools.partial(transformer_pipelines.draw, pipe, arguments(8), output_type="latent", **meet)
+    PACES["strong"] = PACES["strong"]._replace(most_movement=9.0)  # so that only the ranks can keep it off
     od.compile(pipe.transformer, options={"step_cache": "strong"})
     for _ in range(2):
         draw(num_inference_steps=20)
